@@ -16,6 +16,7 @@ from tvm import ir, sym, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from flashmem_tvm.schedules.opencl import loop_name
 from flashmem_tvm.tir.expr import as_index, cast, ceil_div, dtype_of, shape_of, substitute
 from flashmem_tvm.tir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE, Kernel
 
@@ -130,11 +131,13 @@ class Code:
         return self.clamped(name, value, self._bounds(self._analyzer.simplify(value))[1] + 1)
 
     @contextlib.contextmanager
-    def loop(self, extent: int) -> Iterator[ir.Expr]:
+    def loop(self, extent: int, unroll: int | None = None) -> Iterator[ir.Expr]:
+        """`unroll` limits the copies of the body that the driver makes, and then must compile."""
         if extent == 1:
             yield as_index(0)
             return
         with self._scope(), T.serial(extent) as step:
+            IRBuilder.name(loop_name(unroll), step)
             self._analyzer.bind(step, ir.Range(0, extent))
             yield step
 
@@ -193,8 +196,9 @@ class Code:
     def choose(self, condition: ir.Expr, yes: ir.Expr, no: ir.Expr) -> ir.Expr:
         if _is_about_indices(condition):
             condition = self._analyzer.simplify(condition)
-        if isinstance(condition, tirx.IntImm):
-            return yes if condition.value else no
+            if isinstance(condition, tirx.IntImm):
+                return yes if condition.value else no
+            condition = self._once(condition, "holds")  # The lanes of a vector often share it.
         return tirx.call_pure_extern(dtype_of(yes), "CHOOSE", condition, yes, no)
 
     def store(self, elements: Sequence[Values], inside: ir.Expr) -> None:
@@ -322,8 +326,9 @@ class Code:
         if memory.is_texture:
             strip, row, lane = indices
             strip = memory.offset + self._clamp(strip, memory.size // LANES**2)
-            x = strip & PAGE_WIDTH_TEXELS - 1
-            y = (strip >> PAGE_WIDTH_TEXELS.bit_length() - 1) * LANES + row
+            strip = self._once(strip, "strip")
+            x = self._once(strip & PAGE_WIDTH_TEXELS - 1, "across")
+            y = self._once((strip >> PAGE_WIDTH_TEXELS.bit_length() - 1) * LANES, "down") + row
             lanes = tirx.Ramp(0, 1, LANES)
             texel = tirx.call_intrin(
                 QUAD, "tirx.texture2d_load", memory.pointer, x, y, 0, _TEXEL_BITS, lanes

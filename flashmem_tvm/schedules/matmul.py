@@ -201,9 +201,8 @@ class _Group:
     def _multiply(self, lefts: list[ir.Expr], rights: list[list[ir.Expr]]) -> None:
         lefts, rights = list(map(self._as_sum, lefts)), [list(map(self._as_sum, r)) for r in rights]
         for at, (left, right) in enumerate(itertools.product(lefts, rights)):
-            total = self.sums[at]
-            for step in range(LANES):
-                total += tirx.Broadcast(lane_of(left, step), LANES) * right[step]
+            dtype = str(self.sums.dtype)
+            total = tirx.call_pure_extern(dtype, "ADD_PRODUCTS", self.sums[at], left, *right)
             self.code.set(self.sums, at, total)
 
     def _sum_direct(self) -> None:
@@ -217,13 +216,13 @@ class _Group:
         # Whole rounds need no test for the end of the reduction.
         rounds = self.reduction.k.extent // (LANES * tiling.round_quads)
         if rounds:
-            with code.loop(rounds) as number:
+            with code.loop(rounds, unroll=1) as number:
                 start = code.index("k_round", number * tiling.items_k + self.item_k) * tiling.depth
                 for each in [operands(start + at) for at in range(tiling.depth)]:
                     self._multiply(*each)
         done = rounds * tiling.round_quads
         if done < self.k_quads:
-            with code.loop(ceil_div(self.k_quads - done, tiling.items_k)) as number:
+            with code.loop(ceil_div(self.k_quads - done, tiling.items_k), unroll=1) as number:
                 k_quad = done + number * tiling.items_k + self.item_k
                 with code.when(k_quad < self.k_quads):
                     self._multiply(*operands(code.clamped("k_quad", k_quad, self.k_quads)))
@@ -271,15 +270,8 @@ class _Group:
                         place = right_at(job // tiling.group_quads, step, job % tiling.group_quads)
                         code.set(self.local, place, fetched[len(left_jobs) + at * LANES + step])
 
-        rounds = ceil_div(self.k_quads, tiling.round_quads)
-        fetch(tirx.const(0, "int32"))
-        with code.loop(rounds) as number:
-            publish()
-            code.barrier()
-            if rounds > 1:
-                with code.when(number + 1 < rounds):
-                    fetch(code.clamped("next", number + 1, rounds) * tiling.round_quads)
-            with code.loop(tiling.depth) as at:
+        def multiply() -> None:
+            with code.loop(tiling.depth, unroll=1) as at:
                 k_quad = at * tiling.items_k + self.item_k
                 own_rows = (i * tiling.items_m + self.item_m for i in range(tiling.rows))
                 own_quads = (i * tiling.items_n + self.item_n for i in range(tiling.quads))
@@ -293,6 +285,23 @@ class _Group:
                         for quad in own_quads
                     ],
                 )
+
+        rounds = ceil_div(self.k_quads, tiling.round_quads)
+        if rounds == 1:
+            fetch(tirx.const(0, "int32"))
+            publish()
+            code.barrier()
+            multiply()
+            code.barrier()
+            return
+        # One turn more than there are rounds, so that the code that fetches stands only once.
+        with code.loop(rounds + 1, unroll=1) as number:
+            with code.when(number < rounds):
+                fetch(code.clamped("next", number, rounds) * tiling.round_quads)
+            with code.when(number > 0):
+                multiply()
+            code.barrier()
+            publish()
             code.barrier()
 
     def _finish_own(self) -> None:
@@ -300,7 +309,7 @@ class _Group:
         code, finished = self.code, self.code.private(self.tiling.sums)
         for at in range(self.tiling.sums):
             code.set(finished, at, self.sums[at])
-        with code.loop(self.tiling.sums) as at:
+        with code.loop(self.tiling.sums, unroll=1) as at:
             self._store(code.let(finished[at], "sum"), at, self.item_m, self.item_n)
 
     def _finish_split(self) -> None:
@@ -329,12 +338,12 @@ class _Group:
                 code.set(self.local, place, self.sums[at])
         code.barrier()
         total = code.private(1)
-        with code.loop(ceil_div(results, tiling.items)) as number:
+        with code.loop(ceil_div(results, tiling.items), unroll=1) as number:
             result = number * tiling.items + self.item
             with code.when(result < results):
                 result = code.clamped("result", result, results)
                 code.set(total, 0, tirx.Broadcast(_ZERO, LANES))
-                with code.loop(parts) as part:
+                with code.loop(parts, unroll=4) as part:
                     code.set(total, 0, total[0] + self.local[part * results + result])
                 item_m, item_n = result // tiling.items_n % tiling.items_m, result % tiling.items_n
                 self._store(code.let(total[0], "sum"), result // tiling.plane, item_m, item_n)

@@ -13,6 +13,7 @@ from flashmem_tvm.targets import Target
 _PRELUDE = """\
 #define READ_IMAGEF(image, sampler, at) read_imagef(image, sampler, (at).xy)
 #define PACK4(a, b, c, d) ((float4)(a, b, c, d))
+#define ADD_PRODUCTS(sum, v, a, b, c, d) (sum + (v).x * a + (v).y * b + (v).z * c + (v).w * d)
 #define CHOOSE(condition, yes, no) ((condition) ? (yes) : (no))
 #define MAX_OR_NAN(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
 #define MIN_OR_NAN(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
@@ -30,6 +31,11 @@ _PLACEHOLDER = "flashmem_kernel"
 def prelude(target: Target) -> str:
     """What must come before the kernels' sources."""
     return _HALF_ARITHMETIC * target.half_arithmetic + _PRELUDE
+
+
+def loop_name(unroll: int | None) -> str:
+    """TVM writes no pragmas in OpenCL, so `generate` takes a loop's from its variable's name."""
+    return "step" if unroll is None else f"step_by{unroll}"
 
 
 def generate(function: tirx.PrimFunc, group_size: int, prefix: str) -> tuple[str, str]:
@@ -52,5 +58,6 @@ def generate(function: tirx.PrimFunc, group_size: int, prefix: str) -> tuple[str
     )
     # Every read is in range, and a border costs time on some GPUs.
     source = re.sub(r"\bCLK_ADDRESS_CLAMP\b", "CLK_ADDRESS_NONE", source)
+    source = re.sub(r"( *)for \(int step_by(\d+)", r"\1#pragma unroll \2\n\g<0>", source)
     name = f"{prefix}_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     return name, source.replace(_PLACEHOLDER, name)

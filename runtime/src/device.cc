@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstring>
 #include <mutex>
+#include <thread>
 
 #include "error.h"
 
@@ -345,6 +346,12 @@ Memory Device::make_image(const Shape& shape, cl::Bits flags, const Memory& over
   description.buffer = over.get();
   return Memory(create<&Api::CreateImage>("create an image", context_.get(), flags, &format,
                                           &description, nullptr));
+}
+
+// NVIDIA parses programs in parallel, but optimises one at a time, each at a fixed cost of 40 ms.
+size_t Device::compiler_threads() const {
+  const size_t most = std::strstr(info().platform, "NVIDIA") ? 2 : 8;
+  return std::clamp<size_t>(std::thread::hardware_concurrency(), 1, most);
 }
 
 Binary Device::compile(const std::vector<std::string_view>& sources) const {

@@ -152,6 +152,8 @@ class Device {
   // An image that kernels write as well as read.
   Memory make_scratch_image(const Shape& shape) const;
 
+  // How many programs are worth compiling at once.
+  size_t compiler_threads() const;
   Binary compile(const std::vector<std::string_view>& sources) const;
   Binary load_binary(std::string_view bytes) const;
   static uint64_t binary_size(const Binary& binary);

@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <cinttypes>
 #include <future>
-#include <thread>
 
 #include "kernel_cache.h"
 
 namespace flashmem {
 namespace {
 
-constexpr size_t kMaxCompilerThreads = 8;
 constexpr std::string_view kHalfPragma = "#pragma OPENCL EXTENSION cl_khr_fp16";
 
 void require_within(const Package& package, const flashmem_device_info& device, const char* what,
@@ -68,8 +66,7 @@ class Builder {
 
   // A build has a large fixed cost, so each thread makes one program of many kernels.
   void compile_in_parallel(std::vector<size_t>& missing) {
-    const size_t threads = std::clamp<size_t>(std::thread::hardware_concurrency(), 1,
-                                              std::min(kMaxCompilerThreads, missing.size()));
+    const size_t threads = std::min(device_.compiler_threads(), missing.size());
     std::stable_sort(missing.begin(), missing.end(),
                      [&](size_t a, size_t b) { return source(a).size() > source(b).size(); });
     std::vector<std::vector<size_t>> batches(threads);

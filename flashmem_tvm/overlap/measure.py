@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import statistics
 import tempfile
 from collections import defaultdict
@@ -40,6 +41,7 @@ _WAIT_MS = 4.0
 _TRIAL_STEPS = 100_000
 # A package's own reads replace the probe's rate if there are this many bytes of them.
 _ENOUGH_BYTES = 64 << 20
+_ENOUGH_ROWS = 64
 # A launch counts as alone if less than this arrived during it.
 _NO_LOAD_BYTES = 16 << 10
 _FASTEST = 1e15
@@ -93,7 +95,7 @@ def measure_device(package: Path, pool: Pool, progress: Progress | None = None) 
             with pool.load(path, budget_bytes, evict=True) as model:
                 model.run({}, entry="images")
                 spans = model.trace({}, entry="images")
-                reads[size_bytes, staging] = _read_rate(spans)
+                reads[size_bytes, staging] = _read_rate(_of(spans, "read"))
                 readers = max(readers, *(span.lane for span in _of(spans, "read")))
                 if staging == 1:
                     uploads["images"] += _of(spans, "upload")
@@ -198,9 +200,11 @@ def add_package(
         loaded = (UnderLoad(size, ms * scale) for size, _, ms in samples if size >= _NO_LOAD_BYTES)
         launches[traits.kernel, traits.groups] = LaunchTimes(traits, alone_ms, tuple(loaded))
     traffic, flops_per_second = _fit_launches(list(launches.values()))
+    reads = _with_own_reads(profile, _of(spans, "read"), program.chunk_bytes)
+    rows = sum(math.prod(entry.inputs[each.input].shape) for each in entry.lookups)
     return dataclasses.replace(
         profile,
-        reads=_with_own_reads(profile, _of(spans, "read"), program.chunk_bytes),
+        reads=_with_own_rows(reads, profile.readers, _of(spans, "rows"), rows),
         load_ms_per_kernel=load_ms / max(len(program.kernels), 1),
         traffic=traffic,
         flops_per_second=flops_per_second,
@@ -262,8 +266,7 @@ def _busy_ns(spans: list[Span]) -> int:
     return max(total_ns, 1)
 
 
-def _read_rate(spans: list[Span]) -> float:
-    reads = _of(spans, "read")
+def _read_rate(reads: list[Span]) -> float:
     return 1e9 * sum(span.size_bytes for span in reads) / _busy_ns(reads)
 
 
@@ -277,6 +280,19 @@ def _with_own_reads(profile: Profile, reads: list[Span], chunk_bytes: int) -> tu
     rates = {(r.size_bytes, r.threads): min(r.bytes_per_second, best) for r in profile.reads}
     rates[chunk_bytes, profile.readers] = best
     return tuple(ReadRate(*key, rate) for key, rate in sorted(rates.items()))
+
+
+def _with_own_rows(
+    rates: tuple[ReadRate, ...], readers: int, pieces: list[Span], rows: int
+) -> tuple[ReadRate, ...]:
+    """A reader asks for many rows at once, so each takes less than the probe's smallest read."""
+    if rows < _ENOUGH_ROWS:
+        return rates
+    size_bytes = sum(span.size_bytes for span in pieces) // rows
+    if size_bytes >= min(_READ_SIZES):
+        return rates
+    others = (each for each in rates if each.size_bytes >= min(_READ_SIZES))
+    return (ReadRate(size_bytes, readers, _read_rate(pieces)), *others)
 
 
 def _handoffs(spans: list[Span]) -> list[float]:

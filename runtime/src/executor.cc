@@ -8,6 +8,8 @@ namespace {
 constexpr size_t kMaxWaitList = 32;
 // Some drivers start nothing until a flush.
 constexpr size_t kLaunchesPerFlush = 16;
+// Pages that come from the page cache arrive sooner, and other work would only hold them up.
+constexpr std::chrono::microseconds kLongStall(500);
 
 }  // namespace
 
@@ -151,7 +153,11 @@ bool Executor::await_arrivals(Lock& lock, Cursor& cursor) {
         if (!may_continue(lock, cursor)) return false;
         acquire_ahead(cursor);
         if (arrived()) break;
-        progress_.wait_for(lock, kPollPeriod);
+        if (!has_unready_outputs(request)) {
+          progress_.wait_for(lock, kPollPeriod);
+        } else if (progress_.wait_until(lock, start + kLongStall) == std::cv_status::timeout) {
+          make_outputs_ready(lock, request);
+        }
       }
       request.stall_ms += ms_since(start);
       if (request.trace) request.trace->add(FLASHMEM_SPAN_STALL, 0, request.next_launch, 0, start);

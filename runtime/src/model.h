@@ -128,6 +128,7 @@ struct Request {
   std::optional<Arena> arena;  // Held from its first turn to its end.
   bool inputs_copied = false;
   size_t next_launch = 0;
+  uint64_t ready_output_bytes = 0;
 
   Clock::time_point submitted, began, polled;
   double stall_ms = 0;

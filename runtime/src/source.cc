@@ -108,6 +108,11 @@ class FileSource final : public Source {
     check(read_fully(file_.get(), to, size_bytes, start_ + offset), size_bytes);
   }
 
+  void expect(uint64_t offset, uint64_t size_bytes) const override {
+    posix_fadvise(file_.get(), static_cast<off_t>(start_ + offset), static_cast<off_t>(size_bytes),
+                  POSIX_FADV_WILLNEED);
+  }
+
   const uint8_t* stream(uint64_t offset, uint64_t size_bytes, uint8_t* buffer) const override {
     if (is_buffered(offset, size_bytes)) return Source::stream(offset, size_bytes, buffer);
     if (const uint8_t* data = read_direct(offset, size_bytes, buffer)) return data;

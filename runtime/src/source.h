@@ -51,6 +51,9 @@ class Source {
   // A small read. The range must lie inside the source.
   virtual void read(uint64_t offset, uint64_t size_bytes, uint8_t* to) const = 0;
 
+  // Starts a small read that will follow, so that the flash can work on many at once.
+  virtual void expect(uint64_t /*offset*/, uint64_t /*size_bytes*/) const {}
+
   // A bulk read. `buffer` is aligned to a block, and one block longer than the size rounded up to
   // blocks. Returns where in it the bytes start.
   virtual const uint8_t* stream(uint64_t offset, uint64_t size_bytes, uint8_t* buffer) const {

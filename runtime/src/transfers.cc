@@ -1,11 +1,16 @@
 #include "transfers.h"
 
+#include <sys/mman.h>
+
 #include <cinttypes>
 
 #include "checksum.h"
 
 namespace flashmem {
 namespace {
+
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from Linux 5.14.
+constexpr uint64_t kPopulatedBytes = 2 << 20;
 
 uint64_t count_elements(const Tensor& tensor) { return tensor.size_bytes / tensor.element_bytes; }
 
@@ -64,9 +69,14 @@ class RowReader final : public Job {
     const uint64_t first = piece * rows_per_piece_;
     const uint64_t rows = std::min(rows_per_piece_, count_elements(indices_) - first);
     const uint64_t stored_bytes = table_.row_bytes + kRowChecksumBytes;
+    const auto row_at = [&](uint64_t i) {
+      return row_number(table_, indices_, request_.run.inputs[lookup_.input], first + i);
+    };
+    for (uint64_t i = 1; i < rows; ++i) {
+      source.expect(table_.file_offset + row_at(i) * stored_bytes, stored_bytes);
+    }
     for (uint64_t i = 0; i < rows; ++i) {
-      const uint64_t row =
-          row_number(table_, indices_, request_.run.inputs[lookup_.input], first + i);
+      const uint64_t row = row_at(i);
       uint8_t* to = staging.data() + i * table_.row_bytes;
       source.read(table_.file_offset + row * stored_bytes, stored_bytes, to);
       if (checksum(to, table_.row_bytes, row) != load_unaligned<uint64_t>(to + table_.row_bytes)) {
@@ -172,6 +182,28 @@ void copy_in(Lock& lock, Request& request, const Queue& queue, Streamer& streame
     RowReader reader(request, lookup, queue, streamer.payload_bytes());
     streamer.share(lock, reader, reader.pieces(), *request.model);
   }
+}
+
+bool has_unready_outputs(const Request& request) {
+  uint64_t total_bytes = 0;
+  for (const Tensor& output : request.entry->outputs) total_bytes += output.size_bytes;
+  return total_bytes > std::max(request.ready_output_bytes, kStagedOutputBytes);
+}
+
+void make_outputs_ready(Lock& lock, Request& request) {
+  uint64_t offset = request.ready_output_bytes;
+  size_t i = 0;
+  for (; offset >= request.entry->outputs[i].size_bytes; ++i) {
+    offset -= request.entry->outputs[i].size_bytes;
+  }
+  const uint64_t size_bytes =
+      std::min(kPopulatedBytes, request.entry->outputs[i].size_bytes - offset);
+  request.ready_output_bytes += size_bytes;
+  auto* start = static_cast<uint8_t*>(request.run.outputs[i].data);
+  if (!start) return;
+  const uint64_t lead = reinterpret_cast<uintptr_t>(start + offset) % getpagesize();
+  const Unlocked unlocked(lock);
+  madvise(start + offset - lead, lead + size_bytes, kPopulateWrite);  // A refusal only costs time.
 }
 
 void copy_out(Lock& lock, Request& request, const Queue& queue, Streamer& streamer) {

@@ -14,6 +14,11 @@ int64_t read_integer(const Tensor& tensor, const flashmem_buffer& buffer, uint64
 // Queues the inputs and the table rows that they name.
 void copy_in(Lock& lock, Request& request, const Queue& queue, Streamer& streamer);
 
+// Copying to memory that was never used is mostly page faults, which a run can take while it waits
+// for the flash. Each call takes the next few, and changes no byte.
+bool has_unready_outputs(const Request& request);
+void make_outputs_ready(Lock& lock, Request& request);
+
 // Waits for the launches, checks the guards, and fills the caller's outputs.
 void copy_out(Lock& lock, Request& request, const Queue& queue, Streamer& streamer);
 

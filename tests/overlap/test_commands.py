@@ -48,6 +48,7 @@ def test_a_measured_profile_has_every_launch_and_read_rate(tmp_path, is_remote, 
     monkeypatch.setattr("flashmem_tvm.overlap.measure._PROBE_PAGES", 4)
     monkeypatch.setattr("flashmem_tvm.overlap.measure._READ_SIZES", (512 << 10,))
     monkeypatch.setattr("flashmem_tvm.overlap.measure._STAGINGS", (1, 16))
+    monkeypatch.setattr("flashmem_tvm.overlap.measure._ENOUGH_ROWS", 2)
     sample = write_chain(tmp_path / "m.fmem", layers=4, rows=8192, tokens=2)
     arguments = "profile", sample.path, "-o", tmp_path / "device.json"
     np.savez(tmp_path / "in.npz", **sample.inputs)
@@ -60,7 +61,8 @@ def test_a_measured_profile_has_every_launch_and_read_rate(tmp_path, is_remote, 
     profile = Profile.read(tmp_path / "device.json")
     assert (printed["launches"], profile.estimated) == (3, False)
     reads = {(each.size_bytes, each.threads) for each in profile.reads}
-    assert reads == {(512 << 10, 1), (512 << 10, profile.readers)}
+    row = sample.row_bytes // 2, profile.readers
+    assert reads == {(512 << 10, 1), (512 << 10, profile.readers), row}
     times = {each.traits.kernel: each.alone_ms for each in profile.launches}
     assert times["layer"] > 3 * max(times["add"], times["negative"])
     assert sorted(each.name for each in tmp_path.iterdir()) == ["device.json", "in.npz", "m.fmem"]

@@ -10,21 +10,27 @@ import zipfile
 
 import numpy as np
 import pytest
+import tvm_ffi
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime import Engine, inspect, load, native_dir
+from flashmem_tvm.runtime.host import Host
 from tests.runtime.builds import NATIVE
 from tests.runtime.packages import WIDTH, write_chain
 from tests.runtime.spy import PHONES
 
 
+def present_fraction(mapping):
+    address = np.frombuffer(mapping, "uint8").ctypes.data
+    flags = (ctypes.c_ubyte * -(-len(mapping) // mmap.PAGESIZE))()
+    size = ctypes.c_size_t(len(mapping))
+    assert ctypes.CDLL(None).mincore(ctypes.c_void_p(address), size, flags) == 0
+    return np.mean(np.array(flags) & 1)
+
+
 def cached_fraction(path):
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-        address = np.frombuffer(mapping, "uint8").ctypes.data
-        flags = (ctypes.c_ubyte * -(-len(mapping) // mmap.PAGESIZE))()
-        size = ctypes.c_size_t(len(mapping))
-        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(address), size, flags) == 0
-    return np.mean(np.array(flags) & 1)
+        return present_fraction(mapping)
 
 
 def evict(path):
@@ -137,3 +143,21 @@ def test_paths_may_have_spaces_accents_and_bytes_that_are_not_text(tmp_path, tin
             load(tmp_path / name)
         with load(shutil.copy(tiny.path, tmp_path / name)) as model:
             tiny.check(model.run(tiny.inputs))
+
+
+def test_a_large_output_gets_its_memory_while_the_run_waits_for_the_flash(tmp_path, monkeypatch):
+    sample = write_chain(tmp_path / "m.fmem", copies=(5 << 20) // (4 * WIDTH))
+    try:
+        mmap.mmap(-1, 1).madvise(23)
+    except OSError:
+        pytest.skip("MADV_POPULATE_WRITE needs Linux 5.14")
+    mapping = mmap.mmap(-1, sample.expected.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    y = np.frombuffer(mapping, "float32").reshape(sample.expected.shape)
+    monkeypatch.setattr(Host, "empty_tensor", lambda *_: (tvm_ffi.from_dlpack(y), lambda: y))
+    with Engine(read_rate=sample.page_bytes // 2) as engine:
+        future = engine.load(sample.path).submit(sample.inputs)
+        while present_fraction(mapping) < 1 and not future.done():
+            time.sleep(0.002)
+        assert engine.stats.bytes_read < sample.page_bytes
+        assert not y.any()
+        sample.check(future.result())

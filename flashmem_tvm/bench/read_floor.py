@@ -8,11 +8,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.page_cache import evict
 
 # (around the page cache, threads, bytes a read): the best of these depends on the disk.
-_WAYS = ((True, 4, 4 << 20), (True, 16, 1 << 20), (False, 4, 4 << 20))
+_WAYS = ((True, 8, 512 << 10), (True, 4, 4 << 20), (False, 4, 4 << 20))
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def bytes_needed(package: Path) -> int:
@@ -27,30 +30,47 @@ def bytes_needed(package: Path) -> int:
 
 
 def best_read_ms(path: Path, size_bytes: int) -> float:
-    times = []
-    for direct, threads, block_bytes in _WAYS:
-        evict(path)
-        # Some file systems refuse O_DIRECT, at the open or at the first read.
-        with contextlib.suppress(OSError) if direct else contextlib.nullcontext():
-            times.append(_read_ms(path, size_bytes, direct, threads, block_bytes))
-    return min(times)
+    return min(_read_ms(path, size_bytes, *way, is_used=False) for way in _WAYS)
 
 
-def _read_ms(path: Path, size_bytes: int, direct: bool, threads: int, block_bytes: int) -> float:
-    descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-    blocks = [mmap.mmap(-1, block_bytes, flags) for _ in range(threads)]
-    offsets = iter(range(0, size_bytes, block_bytes))
+def used_read_ms(path: Path, size_bytes: int) -> float:
+    """Reading as the runtime does, and adding up the bytes. A virtual disk is slower then."""
+    return _read_ms(path, size_bytes, *_WAYS[0], is_used=True)
 
-    def read(block: mmap.mmap) -> None:
-        for offset in offsets:
+
+def _read_ms(
+    path: Path, size_bytes: int, direct: bool, threads: int, block_bytes: int, is_used: bool
+) -> float:
+    memory = _contiguous_memory(threads * block_bytes)
+    unread = iter(range(0, size_bytes, block_bytes))
+
+    def read(block: np.ndarray) -> None:
+        for offset in unread:
             size = min(block_bytes, -(-(size_bytes - offset) // mmap.PAGESIZE) * mmap.PAGESIZE)
-            os.preadv(descriptor, [memoryview(block)[:size]], offset)
+            os.preadv(descriptor, [block[:size].data], offset)
+            if is_used:
+                block.view(np.uint64).sum()
 
+    evict(path)
     try:
-        with ThreadPoolExecutor(threads) as readers:
+        descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+        with open(descriptor, "rb", buffering=0), ThreadPoolExecutor(threads) as readers:
             start = time.perf_counter()
-            list(readers.map(read, blocks))
+            list(readers.map(read, memory.reshape(threads, block_bytes)))
             return (time.perf_counter() - start) * 1e3
-    finally:
-        os.close(descriptor)
+    except OSError:
+        if not direct:
+            raise
+    # Some file systems refuse O_DIRECT, at the open or at the first read.
+    return _read_ms(path, size_bytes, False, threads, block_bytes, is_used)
+
+
+def _contiguous_memory(size_bytes: int) -> np.ndarray:
+    """In huge pages where the system has them, since a disk fills scattered ones more slowly."""
+    mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    memory = memory[-memory.ctypes.data % _HUGE_PAGE_BYTES :][:size_bytes]
+    memory.fill(0)
+    return memory

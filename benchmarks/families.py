@@ -17,12 +17,8 @@ def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
     rows = {}
     for build in builds:
         with flashmem.load(workspace.package(build)) as model:
-            inputs, times = workspace.inputs(build), []
-            error = workspace.error(build, model.run(inputs))
-            for _ in range(5):
-                model.run(inputs)
-                times.append(model.stats.last_run_ms)
-        rows[build.model] = {"error": error, "resident_ms": sorted(times)[2]}
+            error = workspace.error(build, model.run(workspace.inputs(build)))
+        rows[build.model] = {"error": error}
     return {"device": model.device_name, "models": rows}
 
 

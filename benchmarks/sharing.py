@@ -9,7 +9,7 @@ import numpy as np
 
 import flashmem_tvm as flashmem
 from benchmarks.workspace import MIB, Build, Workspace, run_benchmark
-from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed
+from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 
 NAMES = ("depth_anything_large", "sd_unet", "vit_14_layers", "gpt_neo_1_3b")
 MIX = [Build(name, "--weights fp16") for name in (*NAMES, "whisper_medium_encoder")]
@@ -27,17 +27,23 @@ def _mix(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
             alone.append(model.run(arrays))
             resident_ms.append(model.stats.last_run_ms)
     read_ms = [best_read_ms(package, bytes_needed(package)) for package in packages]
+    used_ms = [used_read_ms(package, bytes_needed(package)) for package in packages]
     with flashmem.Engine(BUDGET) as engine:
         start = time.perf_counter()
         models = [engine.load(package, read_mode="direct") for package in packages]
         engine.set_pipeline(models)
         futures = [m.submit(x) for _ in range(ROUNDS) for m, x in zip(models, inputs, strict=True)]
-        results = [future.result() for future in futures]
-        total_ms, stats = (time.perf_counter() - start) * 1e3, engine.stats
+        results, ends_ms = [], [0.0]
+        for future in futures:
+            results.append(future.result())
+            ends_ms.append((time.perf_counter() - start) * 1e3)
+        stats = engine.stats
     pairs = zip(results, alone * ROUNDS, strict=True)
     return {
-        "total_ms": total_ms,
+        "total_ms": ends_ms[-1],
+        "rounds_ms": np.diff(ends_ms[:: len(builds)]).tolist(),
         "floors_ms": ROUNDS * float(np.maximum(read_ms, resident_ms).sum()),
+        "used_reads_ms": ROUNDS * sum(used_ms),
         "peak_bytes": stats.peak_bytes,
         "bytes_read": stats.bytes_read,
         "same_bits_as_alone": all(np.array_equal(a[key], b[key]) for a, b in pairs for key in a),

@@ -90,19 +90,14 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _steps(studies: list[Study], repeat: int) -> list[tuple[Study, str, Callable[[], None]]]:
-    """One sample of everything comes before a second of anything, in case time runs out."""
+    """A disk's speed drifts, so a case's plans take turns, and its floor is taken between them."""
     steps: list[tuple[Study, str, Callable[[], None]]] = []
     for study in studies:
-        steps += [(study, "resident", study.time_resident), (study, "reading", study.time_reading)]
-        steps.append((study, SOLVED, partial(study.time_row, SOLVED)))
-    solved = [step for step in steps if step[1] == SOLVED]
-    others = [
-        (study, name, partial(study.time_row, name))
-        for study in studies
-        for name in study.rows
-        if name != SOLVED
-    ]
-    return steps + others + solved * (repeat - 1) + others * (repeat - 1)
+        names = sorted(study.rows, key=lambda name: name != SOLVED)
+        turn = [(study, name, partial(study.time_row, name)) for name in names]
+        steps.append((study, "resident", study.time_resident))
+        steps += [(study, "reading", study.time_reading), *turn] * repeat
+    return steps
 
 
 def _print_table(result: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.overlap.baselines import layer_gates, preload_everything
 from benchmarks.overlap.cases import Case, write_shell
 from flashmem_tvm.bench import fresh_process
-from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed
+from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 from flashmem_tvm.errors import Error
 from flashmem_tvm.overlap.capacity import held_out_error
 from flashmem_tvm.overlap.measure import add_package
@@ -63,7 +63,8 @@ class Study:
         self.rows: dict[str, Row] = {}
         self._unfit: list[str] = []
         self._resident_ms: float | None = None
-        self._read_ms: float | None = None
+        self._reads_ms: list[float] = []
+        self._used_reads_ms: list[float] = []
 
     def _add(self, name: str, fusion: str, program: Program) -> Path:
         self.rows[name] = Row(self.case.shell(f"row{self._number}-{len(self.rows)}"), fusion)
@@ -122,7 +123,11 @@ class Study:
 
     def time_reading(self) -> None:
         size_bytes, rate = bytes_needed(self._package), self.case.read_rate
-        self._read_ms = 1e3 * size_bytes / rate if rate else best_read_ms(self._package, size_bytes)
+        if rate:
+            self._reads_ms.append(1e3 * size_bytes / rate)
+        else:
+            self._reads_ms.append(best_read_ms(self._package, size_bytes))
+            self._used_reads_ms.append(used_read_ms(self._package, size_bytes))
 
     def time_row(self, name: str) -> None:
         row = self.rows[name]
@@ -139,9 +144,8 @@ class Study:
 
     def results(self) -> dict[str, Any]:
         """What has been measured so far."""
-        floor_ms = (
-            max(self._resident_ms, self._read_ms) if self._resident_ms and self._read_ms else None
-        )
+        read_ms = min(self._reads_ms, default=None)
+        floor_ms = max(self._resident_ms, read_ms) if self._resident_ms and read_ms else None
         error, rows = held_out_error(self._request.profile), {}
         for name, row in self.rows.items():
             if not row.cold_ms:
@@ -162,7 +166,9 @@ class Study:
             "weight_bytes": self._plain.program.weight_bytes,
             "budget_bytes": self.budget_bytes,
             "resident_ms": self._resident_ms,
-            "read_ms": self._read_ms,
+            "read_ms": read_ms,
+            "read_samples_ms": self._reads_ms,
+            "used_read_samples_ms": self._used_reads_ms,
             "floor_ms": floor_ms,
             "capacity_model": error and dataclasses.asdict(error),
             "rows": rows,

@@ -18,11 +18,12 @@ from benchmarks.peers.probe import Probe, Subject, probe
 from benchmarks.workspace import MIB, Build, Workspace, python, run_benchmark
 from flashmem_tvm import npz, page_cache
 from flashmem_tvm.bench.meters import NvidiaCards
-from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed
+from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 
-BUDGETS_MIB = {"resnet50": 16, "plain_vit_base": 24, "plain_bert_base": 24, "plain_gpt2": 48}
+BUDGETS_MIB = {"resnet50": 14, "plain_vit_base": 24, "plain_bert_base": 24, "plain_gpt2": 44}
 FLAGS = {"tuned": "--tuning benchmarks/tuning", "untuned": ""}
 REPEATS = 3
+_CONVOLUTIONAL = {"resnet50"}
 # A peer's other settings are measured in full only if they beat its first by this much somewhere.
 _WORTHWHILE = 1.05
 # A peer is held to less than we are, so that none is left out over its rounding.
@@ -46,7 +47,7 @@ class _Contender:
         try:
             for path in subject.path.parent.glob(f"{subject.path.name}*"):
                 (page_cache.evict if start == "evicted" else page_cache.cache)(path)
-            result = probe(subject, x, y, cards, resident=start == "first ever")
+            result = probe(subject, x, y, cards, is_first=start == "first ever")
             if not result.error <= (_OUR_TOLERANCE if subject.engine == OURS else _PEER_TOLERANCE):
                 raise flashmem.Error(f"gave a wrong answer, with error {result.error:.1e}")
             self.probes.setdefault(start, []).append(result)
@@ -72,6 +73,7 @@ class _Contender:
             "first_ever_ms": first.cold_ms,
             "cold_cached_ms": statistics.median(each.cold_ms for each in cached),
             "cold_evicted_ms": statistics.median(e.cold_ms for e in evicted) if evicted else None,
+            "evicted_samples_ms": [each.cold_ms for each in evicted],
             "memory_bytes": statistics.median(each.memory_bytes for each in cached + evicted),
             "resident_ms": first.resident_ms,
             "resident_millijoules": first.resident_millijoules,
@@ -96,8 +98,10 @@ def prepare(workspace: Workspace, builds: Sequence[Build]) -> None:
 def _contenders(workspace: Workspace, model: str, caches: Path) -> list[_Contender]:
     budget, source = {"budget": BUDGETS_MIB[model] * MIB}, workspace.onnx(Build(model))
     ways = [(OURS, name, workspace.package(Build(model, f)), budget) for name, f in FLAGS.items()]
+    is_convolutional = model in _CONVOLUTIONAL
     for peer, engine in PEERS.items():
-        ways += [(peer, name, converted(source, peer), o) for name, o in engine.settings.items()]
+        settings = {**engine.settings, **(engine.convolution_settings if is_convolutional else {})}
+        ways += [(peer, name, converted(source, peer), o) for name, o in settings.items()]
     return [
         _Contender(setting, Subject(engine, path, options, Path(tempfile.mkdtemp(dir=caches))))
         for engine, setting, path, options in ways
@@ -107,7 +111,7 @@ def _contenders(workspace: Workspace, model: str, caches: Path) -> list[_Contend
 def _compare(workspace: Workspace, model: str, cards: NvidiaCards | None) -> dict[str, Any]:
     (x,) = workspace.inputs(Build(model)).values()
     (y,) = npz.read(workspace.folder / f"{model}.expected.npz").values()
-    package, reads = workspace.package(Build(model)), []
+    package, reads, used_reads = workspace.package(Build(model)), [], []
     with tempfile.TemporaryDirectory(prefix="flashmem-") as caches:
         everyone = _contenders(workspace, model, Path(caches))
         for each in everyone:
@@ -127,6 +131,7 @@ def _compare(workspace: Workspace, model: str, cards: NvidiaCards | None) -> dic
                 each.measure(start, x, y, cards)
             if start == "evicted":
                 reads.append(best_read_ms(package, bytes_needed(package)))
+                used_reads.append(used_read_ms(package, bytes_needed(package)))
     engines: dict[str, dict[str, Any]] = {}
     for each in everyone:
         engines.setdefault(each.subject.engine, {})[each.setting] = each.figures()
@@ -134,6 +139,8 @@ def _compare(workspace: Workspace, model: str, cards: NvidiaCards | None) -> dic
     return {
         "budget_bytes": BUDGETS_MIB[model] * MIB,
         "bytes_needed": bytes_needed(package),
+        "read_samples_ms": reads,
+        "used_read_samples_ms": used_reads,
         "floor_ms": max(min(reads), resident_ms) if np.isfinite(resident_ms) else None,
         "engines": engines,
     }

@@ -14,7 +14,9 @@ class Engine(ABC):
 
     distribution: ClassVar[str]
     # Options by name. The benchmark tries each, and starts with the first.
-    settings: ClassVar[Mapping[str, Mapping[str, Any]]]
+    settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
+    # More of them, which change only convolutions.
+    convolution_settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         self.path, self.options = path, options
@@ -68,11 +70,8 @@ class OnnxRuntime(Engine):
 
     distribution = "onnxruntime"
     _UNCHECKED: ClassVar = {"validationMode": "disabled", "enableRobustness": "0"}
-    settings: ClassVar = {
-        "unchecked": _UNCHECKED,
-        "unchecked, NCHW": _UNCHECKED | {"preferredLayout": "NCHW"},
-        "default": {},
-    }
+    settings: ClassVar = {"unchecked": _UNCHECKED, "default": {}}
+    convolution_settings: ClassVar = {"unchecked, NCHW": _UNCHECKED | {"preferredLayout": "NCHW"}}
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         super().__init__(path, options)
@@ -108,7 +107,7 @@ class Ncnn(Engine):
     """On Vulkan. Winograd convolution is faster when resident, and slower to load."""
 
     distribution = "ncnn"
-    settings: ClassVar = {"default": {}, "no Winograd": {"use_winograd_convolution": False}}
+    convolution_settings: ClassVar = {"no Winograd": {"use_winograd_convolution": False}}
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         super().__init__(path, options)
@@ -146,10 +145,12 @@ class Ncnn(Engine):
 
 
 class LiteRt(Engine):
-    """Its WebGPU accelerator, which has no context until it has run a model."""
+    """Its WebGPU accelerator, which has no context until it has run a model.
+
+    Its option `constant_tensor_sharing` is not tried, since it crashes the process.
+    """
 
     distribution = "ai-edge-litert"
-    settings: ClassVar = {"default": {}, "shared constants": {"constant_tensor_sharing": True}}
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         super().__init__(path, options)

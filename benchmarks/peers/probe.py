@@ -20,7 +20,7 @@ from flashmem_tvm.bench.fresh_process import KERNEL_CACHES
 from flashmem_tvm.bench.meters import MemoryMeter, NvidiaCards
 from flashmem_tvm.errors import Error
 
-_POLL_S = 0.002
+_POLL_S = 0.005
 _PATIENCE_S, _SHUTDOWN_S = 600, 10
 
 
@@ -46,9 +46,9 @@ class Probe:
 
 
 def probe(
-    subject: Subject, x: np.ndarray, y: np.ndarray, cards: NvidiaCards | None, resident: bool
+    subject: Subject, x: np.ndarray, y: np.ndarray, cards: NvidiaCards | None, is_first: bool
 ) -> Probe:
-    """`y` is the right answer for `x`. With `resident`, later runs are timed too."""
+    """`y` is the right answer for `x`. A subject's first probe also times later runs."""
     ours, theirs = Pipe()
     command = [sys.executable, "-m", "benchmarks.peers.steps", str(theirs.fileno())]
     environment = os.environ | dict.fromkeys(KERNEL_CACHES, str(subject.kernel_cache))
@@ -59,11 +59,12 @@ def probe(
             )
         try:
             ours.send((subject.engine, subject.path, subject.options, x))
-            result = _watch(ours, child.pid, y, cards, resident)
-            ours.send(None)
-            # A driver may write its kernel cache only as it shuts down.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_SHUTDOWN_S)
+            result = _watch(ours, child.pid, y, cards, is_first)
+            if is_first:
+                ours.send(None)
+                # A driver may write its kernel cache only as it shuts down.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(_SHUTDOWN_S)
             return result
         except (EOFError, ConnectionError):
             status = child.wait()

@@ -1,5 +1,6 @@
 """Each benchmark's result as Markdown."""
 
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -32,6 +33,10 @@ def _megabytes(size_bytes: float) -> str:
     return _number(size_bytes, 1e6)
 
 
+def _median(samples: Sequence[float]) -> str:
+    return _number(statistics.median(samples)) if samples else ""
+
+
 def _error(error: float) -> str:
     return f"{error:.2f}" if error >= 0.1 else f"{error:.1e}".replace("e-0", "e-")
 
@@ -61,7 +66,10 @@ def peers(result: Result) -> str:
             if any(figures):
                 rows.append([title, *figures, _number(rival / ours) if ours and rival else ""])
         budget, floor = model["budget_bytes"] >> 20, _number(model["floor_ms"]) or "unknown"
-        parts.append(f"`{name}`, with a budget of {budget} MiB and a floor of {floor} ms:")
+        parts.append(
+            f"`{name}`, in {budget} MiB. The floor is {floor} ms, and reading for use takes "
+            f"{_median(model['used_read_samples_ms'])} ms."
+        )
         parts.append(_table(["", *entries, f"Best peer / {first}"], rows))
         for engine, settings in model["engines"].items():
             for setting, figures in settings.items():
@@ -131,11 +139,42 @@ def generation(result: Result) -> str:
     return f"Tokens a second on {result['device']}:\n\n{table}"
 
 
+def overlap(result: Result) -> str:
+    header = ["Case", "Budget, MB", "Resident", "Reading", "For use", "Cold evicted"]
+    rows = (
+        [
+            f"`{case['case']}`",
+            _megabytes(case["budget_bytes"]),
+            _number(case["resident_ms"]),
+            _number(case["read_ms"]),
+            _median(case["used_read_samples_ms"]),
+            _number((solved := case["rows"]["CP-SAT"])["cold_ms"]),
+            f"{solved['over_floor']:.2f}",
+            f"{_number(solved['simulated_ms'])} ({solved['simulator_error']:+.0%})",
+        ]
+        for case in result["cases"]
+    )
+    compared = [case for case in result["cases"] if len(case["rows"]) > 1]
+
+    def cell(row: Result) -> str:
+        return f"{_number(row['cold_ms'])} ({_number(row['simulated_ms'])})"
+
+    plans = ([n, *(cell(case["rows"][n]) for case in compared)] for n in compared[0]["rows"])
+    return "\n\n".join(
+        [
+            f"On {result['profile']['device']}, with CP-SAT's plans and times in ms:",
+            _table([*header, "Over the floor", "Simulated"], rows),
+            _table(["Cold evicted (simulated)", *(f"`{c['case']}`" for c in compared)], plans),
+        ]
+    )
+
+
 def sharing(result: Result) -> str:
     mix, urgent = result["mix"], result["urgent"]
     rows = [
         ["Ten rounds of the five models, ms", _number(mix["total_ms"])],
         ["The sum of their floors, ms", _number(mix["floors_ms"])],
+        ["Ten times reading their weights for use, ms", _number(mix["used_reads_ms"])],
         ["Peak, MB", _megabytes(mix["peak_bytes"])],
         ["The urgent model alone, ms", _number(urgent["alone_ms"])],
         ["Behind the large one: median, ms", _number(urgent["median_ms"])],
@@ -147,5 +186,5 @@ def sharing(result: Result) -> str:
 
 TABLES: dict[str, Callable[[Result], str]] = {
     each.__name__: each
-    for each in (peers, paper, compression, rounding, families, generation, sharing)
+    for each in (peers, overlap, paper, compression, rounding, families, generation, sharing)
 }

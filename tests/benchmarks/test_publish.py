@@ -20,6 +20,7 @@ def test_one_package_of_ours_meets_each_peers_best_setting_for_each_cell():
         "two": {"a": figures(300, 120)},
     }
     model = {"budget_bytes": 1 << 20, "floor_ms": 25, "engines": engines}
+    model["used_read_samples_ms"] = [30]
     text = peers({"device": "a GPU", "counts_device_memory": True, "models": {"m": model}})
     assert "| Cold cached, ms | 100 | 50 | 400 | 300 | 3.0 |" in text
     assert "| Resident, ms | 30 | 40 | 60 | 120 | 2.0 |" in text

@@ -15,6 +15,9 @@ from flashmem_tvm.package.program import Format, Program, Tensor
 # Kernel rewriting adds this, and more, to a kernel's name.
 CARRIER_MARK = "_carrying_"
 _ROW_CHECKSUM_BYTES = 8
+# A flash idles when its few readers are all late. Without this margin, a plan would give up its
+# staging for the smallest gain wherever two readers keep up on average.
+_LATE_SHARE = 0.1
 
 
 class Goal(StrEnum):
@@ -45,7 +48,8 @@ class Flash:
             beyond = max(size_bytes / sizes[-1], 1)
             speeds.append(size_bytes / (np.interp(size_bytes, sizes, seconds) * beyond))
         speed = float(np.interp(threads, list(by_threads), np.maximum.accumulate(speeds)))
-        return 1e3 * size_bytes / min(speed, self.limit_bytes_per_second)
+        late = _LATE_SHARE * max(1 / threads - 1 / max(by_threads), 0)
+        return 1e3 * size_bytes / min(speed, self.limit_bytes_per_second) * (1 + late)
 
 
 @dataclass(frozen=True)

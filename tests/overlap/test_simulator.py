@@ -103,3 +103,10 @@ def test_repeated_runs_in_half_the_weights_read_what_and_as_long_as_simulated(tm
     assert {each.bytes_read for each in runs[1:]} == {timeline.bytes_read}
     assert timeline.bytes_read <= 0.65 * weight_bytes
     assert min(each.last_run_ms for each in runs) >= 0.95 * timeline.total_ms
+
+
+def test_readers_beyond_those_that_just_keep_up_still_count_for_something():
+    rates = tuple(ReadRate(8000, threads, 2e9) for threads in (2, 4, 8))
+    times = [Flash(rates, 1e9).read_ms(8000, threads) for threads in (2, 4, 8, 16)]
+    assert times[0] > times[1] > times[2] == times[3] == pytest.approx(0.008)
+    assert times[0] < 1.05 * times[2]

@@ -65,12 +65,15 @@ def peers(result: Result) -> str:
             ours, rival = best(entries[first], cell), best(theirs, cell)
             if any(figures):
                 rows.append([title, *figures, _number(rival / ours) if ours and rival else ""])
+            if cell == "cold_evicted_ms" and model["floor_ms"]:
+                ratios = (_number(best(each, cell), model["floor_ms"]) for each in entries.values())
+                rows.append(["Over the floor", *ratios, ""])
         budget, floor = model["budget_bytes"] >> 20, _number(model["floor_ms"]) or "unknown"
         parts.append(
             f"`{name}`, in {budget} MiB. The floor is {floor} ms, and reading for use takes "
             f"{_median(model['used_read_samples_ms'])} ms."
         )
-        parts.append(_table(["", *entries, f"Best peer / {first}"], rows))
+        parts.append(_table(["", *entries, "Best peer / ours"], rows))
         for engine, settings in model["engines"].items():
             for setting, figures in settings.items():
                 failed = f"{engine} with the setting `{setting}` failed, and is left out"
@@ -160,11 +163,15 @@ def overlap(result: Result) -> str:
         return f"{_number(row['cold_ms'])} ({_number(row['simulated_ms'])})"
 
     plans = ([n, *(cell(case["rows"][n]) for case in compared)] for n in compared[0]["rows"])
+    fits = [case["capacity_model"] for case in result["cases"] if case["capacity_model"]]
+    errors = [statistics.mean(fit[key] for fit in fits) for key in ("error", "error_without_model")]
     return "\n\n".join(
         [
             f"On {result['profile']['device']}, with CP-SAT's plans and times in ms:",
             _table([*header, "Over the floor", "Simulated"], rows),
             _table(["Cold evicted (simulated)", *(f"`{c['case']}`" for c in compared)], plans),
+            f"On kernels left out of its training, the capacity model's mean error is "
+            f"{errors[0]:.1%}; assuming no slowdown gives {errors[1]:.1%}.",
         ]
     )
 

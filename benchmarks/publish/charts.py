@@ -54,7 +54,7 @@ def peers(result: Result, figure: Figure) -> None:
             label: [(best(each[label], cell) or np.nan) / unit for each in models.values()]
             for label in next(iter(models.values()))
         }
-        _bars(axes, list(models), series, title)
+        _bars(axes, [name.removeprefix("plain_") for name in models], series, title)
     handles, labels = axes.get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
     figure.suptitle(f"Float32 on {result['device']}; lower is better", fontsize=10)

@@ -1,61 +1,169 @@
-"""The program's byte encoding: fields in order, integers as LEB128, sequences behind a count."""
+"""The program's byte encoding, in format versions 1 and 2; see docs/format.md."""
 
 import dataclasses
+import functools
 import typing
-from typing import Any
+from collections.abc import Callable
+from types import NoneType
+from typing import Any, NamedTuple
 
-from flashmem_tvm.package.program import Program
+from flashmem_tvm.package.program import Entry, Launch, Program, Signed, Step, Tensor
+
+_PROGRAM_SECTION = "program"
+_STEP_KINDS = typing.get_args(Step)
+_FIRST_FIELD_OF_VERSION_2 = {
+    Program: "half_arithmetic",
+    Entry: "variables",
+    Tensor: "sizes",
+    Launch: "live",
+}
+_HALF_PRAGMA = "#pragma OPENCL EXTENSION cl_khr_fp16"
 
 
-def encode(program: Program) -> bytes:
-    out = bytearray()
+@dataclasses.dataclass(frozen=True)
+class Section:
+    name: str
+    needed: bool  # A reader that does not know the name refuses the package.
+    content: bytes
 
-    def put(value: Any) -> None:
-        if isinstance(value, int):
-            while value >= 0x80:
-                out.append(value & 0x7F | 0x80)
-                value >>= 7
-            out.append(value)
-        elif isinstance(value, str):
-            put(len(text := value.encode()))
-            out.extend(text)
-        elif isinstance(value, tuple):
-            put(len(value))
-            for item in value:
-                put(item)
+
+class Decoded(NamedTuple):
+    program: Program
+    skipped: list[str]  # what a later release wrote, and this one does not know
+
+
+class UnknownNeedError(Exception):
+    """Carries the name of a needed section that this release does not know."""
+
+
+def encode(program: Program, version: int) -> bytes:
+    """Version 1 leaves out the later fields; see `fits_version_1`."""
+    data = encode_value(program, Program, version)
+    if version == 1:
+        return data
+    return encode_value((Section(_PROGRAM_SECTION, True, data),), tuple[Section, ...], version)
+
+
+def decode(data: bytes, version: int) -> Decoded:
+    """Raises IndexError or ValueError when `data` is not a program."""
+    if version == 1:
+        program = _reader(Program, version)(_Cursor(data, []))
+        half = _HALF_PRAGMA in program.prelude
+        return Decoded(dataclasses.replace(program, half_arithmetic=half), [])
+    skipped: list[str] = []
+    contents = []
+    for section in _reader(tuple[Section, ...], version)(_Cursor(data, skipped)):
+        if section.name == _PROGRAM_SECTION:
+            contents.append(section.content)
+        elif section.needed:
+            raise UnknownNeedError(section.name)
         else:
-            for field in dataclasses.fields(value):
-                put(getattr(value, field.name))
+            skipped.append(f"the section {section.name!r}")
+    if len(contents) != 1:
+        raise ValueError(f"it has {len(contents)} program sections")
+    return Decoded(_reader(Program, version)(_Cursor(contents[0], skipped)), skipped)
 
-    put(program)
+
+def fits_version_1(program: Program) -> bool:
+    return decode(encode(program, 1), 1).program == program
+
+
+@functools.cache
+def _fields(record: type, version: int) -> list[tuple[str, Any]]:
+    fields = [(field.name, field.type) for field in dataclasses.fields(record)]
+    if version == 1 and record in _FIRST_FIELD_OF_VERSION_2:
+        return fields[: [name for name, _ in fields].index(_FIRST_FIELD_OF_VERSION_2[record])]
+    return fields
+
+
+def encode_value(value: Any, kind: Any, version: int) -> bytes:
+    """Any value of a field whose type is `kind`."""
+    if isinstance(value, int):
+        return _number(value * 2 ^ value >> 63 if kind is Signed else value)
+    if isinstance(value, str | bytes):
+        data = value.encode() if isinstance(value, str) else value
+        return _number(len(data)) + data
+    arguments = typing.get_args(kind)
+    if NoneType in arguments:
+        value = () if value is None else (value,)
+    if isinstance(value, tuple):
+        items = (encode_value(item, arguments[0], version) for item in value)
+        return _number(len(value)) + b"".join(items)
+    data = _number(_STEP_KINDS.index(type(value))) if kind is Step else b""
+    for name, field_kind in _fields(type(value), version):  # type: ignore[arg-type]
+        data += encode_value(getattr(value, name), field_kind, version)
+    return data if version == 1 else _number(len(data)) + data
+
+
+def _number(value: int) -> bytes:
+    if value < 0:
+        raise ValueError(f"a package cannot store the integer {value}")
+    out = bytearray()
+    while value >= 0x80:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    out.append(value)
     return bytes(out)
 
 
-def decode(data: bytes) -> Program:
-    """Raises IndexError or ValueError when `data` is not a program."""
-    at = 0
+class _Cursor:
+    def __init__(self, data: bytes, skipped: list[str], is_record: bool = False) -> None:
+        self.data, self.at, self.skipped, self.is_record = data, 0, skipped, is_record
 
-    def number() -> int:
-        nonlocal at
+    def number(self) -> int:
+        if self.is_record and self.at == len(self.data):
+            return 0  # A record of version 2 may end before its last fields.
         value = 0
         for shift in range(0, 64, 7):
-            value |= (data[at] & 0x7F) << shift
-            at += 1
-            if data[at - 1] < 0x80:
+            byte = self.data[self.at]
+            self.at += 1
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
                 return value
         raise ValueError("an integer is longer than 64 bits")
 
-    def take(kind: Any) -> Any:
-        nonlocal at
-        if typing.get_origin(kind) is tuple:
-            return tuple(take(typing.get_args(kind)[0]) for _ in range(number()))
-        if kind is str:
-            size = number()
-            at += size
-            return data[at - size : at].decode()
-        if issubclass(kind, int):
-            return kind(number())
-        return kind(*(take(field.type) for field in dataclasses.fields(kind)))
+    def signed(self) -> int:
+        value = self.number()
+        return value >> 1 ^ -(value & 1)
 
-    program: Program = take(Program)
-    return program
+    def length(self) -> int:
+        length = self.number()
+        if length > len(self.data) - self.at:
+            raise ValueError(f"the program is too short for a length of {length}")
+        return length
+
+    def block(self) -> bytes:
+        length = self.length()
+        self.at += length
+        return self.data[self.at - length : self.at]
+
+
+@functools.cache
+def _reader(kind: Any, version: int) -> Callable[[_Cursor], Any]:
+    if kind is Signed:
+        return _Cursor.signed
+    if kind is bytes:
+        return _Cursor.block
+    if kind is str:
+        return lambda cursor: cursor.block().decode()
+    if kind is Step or dataclasses.is_dataclass(kind):
+        return functools.partial(_record, kind, version)
+    if not (arguments := typing.get_args(kind)):
+        return lambda cursor: kind(cursor.number())
+    item = _reader(arguments[0], version)
+
+    def items(cursor: _Cursor) -> tuple[Any, ...]:
+        return tuple(item(cursor) for _ in range(cursor.length()))
+
+    return (lambda cursor: next(iter(items(cursor)), None)) if NoneType in arguments else items
+
+
+def _record(kind: Any, version: int, cursor: _Cursor) -> Any:
+    if version > 1:
+        cursor = _Cursor(cursor.block(), cursor.skipped, is_record=True)
+    if kind is Step:
+        kind = _STEP_KINDS[cursor.number()]
+    record = kind(*(_reader(field, version)(cursor) for _, field in _fields(kind, version)))
+    if version > 1 and cursor.at < len(cursor.data):
+        cursor.skipped.append(f"a field of the record {kind.__name__}")
+    return record

@@ -56,7 +56,7 @@ class Writer:
         return Table(offset, rows, row_bytes, digest.intdigest())
 
     def finish(self, program: Program) -> None:
-        data, offset = encode(program), self._file.tell()
+        data, offset = encode(program, VERSION), self._file.tell()
         self._file.write(data)
         self._file.seek(0)
         self._file.write(_header(offset, data))
@@ -97,7 +97,7 @@ def program_in(file: BinaryIO, name: str) -> Program:
         data = file.read(min(size, file_bytes))
         if xxh64_intdigest(data) != checksum:
             raise ValueError("the program's checksum does not match")
-        return decode(data)
+        return decode(data, version).program
     except (struct.error, IndexError, ValueError, OverflowError) as error:
         raise Error(
             f"{name} is damaged or truncated ({error}); copy or compile it again"
@@ -110,7 +110,7 @@ def replace_program(path: str | os.PathLike[str], program: Program) -> None:
     The header is switched only to a program that is on the disk in full, so an interruption leaves
     a package with the old program or the new one.
     """
-    data = encode(program)
+    data = encode(program, VERSION)
     ends = [ALIGNMENT_BYTES, *(page.file_offset + page.size_bytes for page in program.pages)]
     ends += (t.file_offset + t.rows * (t.row_bytes + _CHECKSUM.size) for t in program.tables)
     try:

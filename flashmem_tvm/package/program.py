@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Annotated
 
 ALIGNMENT_BYTES = 16 << 10
 STAGING_STEP = 0
+
+Signed = Annotated[int, "signed"]  # Every other integer is stored unsigned.
 
 
 class Format(IntEnum):
@@ -27,6 +30,7 @@ class ArgumentKind(IntEnum):
     PAGE = 3  # the slot that holds the page of visit number `value`
     INPUT_SCALAR = 4  # the one element of integer input number `value`, as an int
     SCRATCH = 5  # the run's scratch image number `value`
+    TERM = 6  # the term number `value`, as an int
 
 
 class OperatorClass(IntEnum):
@@ -35,6 +39,26 @@ class OperatorClass(IntEnum):
     CONTRACTION = 0  # matmul and convolution
     ELEMENTWISE = 1
     ROWS = 2  # softmax, norms and other reductions
+
+
+class Origin(IntEnum):
+    """Where a variable's value comes from."""
+
+    SHAPE = 0  # the size of axis `axis` of input `input`
+    VALUE = 1  # the one element of integer or bool input `input`
+    STEP = 2  # starts at `low`, and is set by steps
+
+
+class Operation(IntEnum):
+    CONSTANT = 0  # `a` itself
+    VARIABLE = 1  # variable number `a`
+    ADD = 2  # From here on, `a` and `b` are the numbers of earlier terms.
+    SUBTRACT = 3
+    MULTIPLY = 4
+    DIVIDE = 5  # rounds down, and gives 0 for a divisor of 0
+    MIN = 6
+    MAX = 7
+    LESS = 8  # 0 or 1
 
 
 @dataclass(frozen=True)
@@ -70,11 +94,36 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Variable:
+    """Outside `low` to `high` a run fails, with `message` if there is one."""
+
+    name: str
+    low: Signed
+    high: Signed
+    origin: Origin
+    input: int = 0
+    axis: int = 0
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Term:
+    """A 64-bit integer that follows from the variables. Results beyond that range saturate."""
+
+    operation: Operation
+    a: int = 0
+    b: int = 0
+
+
+@dataclass(frozen=True)
 class Tensor:
+    """With `sizes`, it lies dense at its live sizes, and `shape` holds their upper bounds."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     arena_offset: int
+    sizes: tuple[int, ...] = ()  # a term for each axis
 
 
 @dataclass(frozen=True)
@@ -106,13 +155,71 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Live:
+    """The terms that give a launch's figures at the live sizes."""
+
+    groups: int
+    flops: int
+    traffic_bytes: int
+
+
+@dataclass(frozen=True)
 class Launch:
+    """With `live`, the plain figures are those at the bounds."""
+
     kernel: int
     groups: int
     flops: int
     arguments: tuple[Argument, ...]
     operator_class: OperatorClass = OperatorClass.CONTRACTION
     traffic_bytes: int = 0
+    live: Live | None = None
+
+
+@dataclass(frozen=True)
+class Launches:
+    """The next `count` launches."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class LookUp:
+    lookup: int
+
+
+@dataclass(frozen=True)
+class ReadBack:
+    """Waits for the device, and copies `count` int32 into consecutive variables."""
+
+    arena_offset: int
+    variable: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Assign:
+    variable: int
+    term: int
+
+
+@dataclass(frozen=True)
+class Jump:
+    """If the term is 0, the run goes on at step number `step`."""
+
+    term: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Require:
+    """If the term is 0, the run fails with the message."""
+
+    term: int
+    message: str
+
+
+Step = Launches | LookUp | ReadBack | Assign | Jump | Require  # in the order of their stored kinds
 
 
 @dataclass(frozen=True)
@@ -125,6 +232,9 @@ class Entry:
     guards: tuple[Guard, ...]
     visits: tuple[Visit, ...]
     launches: tuple[Launch, ...]
+    variables: tuple[Variable, ...] = ()
+    terms: tuple[Term, ...] = ()
+    steps: tuple[Step, ...] = ()  # with none: every lookup, then every launch
 
 
 @dataclass(frozen=True)
@@ -153,3 +263,4 @@ class Program:
     plan: Plan
     options: str = ""  # the compiler's, as JSON
     scratch: tuple[int, ...] = ()  # the slot class of each scratch image
+    half_arithmetic: bool = False  # whether a kernel computes in half precision

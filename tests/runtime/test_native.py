@@ -133,7 +133,7 @@ def test_fuzzing_the_package_reader_finds_nothing(tmp_path: Path, tiny, chain):
     corpus.mkdir()
     accumulator = write_accumulator(corpus / "accumulator.fmem")
     for number, program in enumerate((tiny.program, chain.program, read_program(accumulator))):
-        (corpus / f"program{number}").write_bytes(encode(program))
+        (corpus / f"program{number}").write_bytes(encode(program, 1))
     seconds = int(os.environ.get("FLASHMEM_FUZZ_SECONDS", "0"))
     extent = f"-max_total_time={seconds}" if seconds else "-runs=40000"
     options = ["-seed=1", extent, "-timeout=10", "-malloc_limit_mb=64"]

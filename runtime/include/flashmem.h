@@ -106,6 +106,8 @@ typedef struct flashmem_package_info {
   uint64_t pages;
 } flashmem_package_info;
 
+/* The sizes of a tensor may vary from run to run. `shape` then has the bound of each axis, and
+ * `size_bytes` the most that the tensor can hold. */
 typedef struct flashmem_tensor_info {
   const char* name;
   const char* dtype;
@@ -122,7 +124,10 @@ typedef struct flashmem_entry_info {
   const flashmem_tensor_info* outputs;
   size_t output_count;
   uint64_t launches;
-  uint64_t max_spans; /* Room for the trace of a run that nothing overtakes. */
+  uint64_t max_spans; /* Room for the trace of a run that nothing overtakes, and has no loop. */
+  /* The same tensors with each axis at its least. An axis is fixed where the two agree. */
+  const flashmem_tensor_info* min_inputs;
+  const flashmem_tensor_info* min_outputs;
 } flashmem_entry_info;
 
 /* Reads and verifies a package's program. Needs no device. */
@@ -134,7 +139,7 @@ FLASHMEM_API flashmem_status flashmem_package_get_info(const flashmem_package* p
                                                        flashmem_package_info* info);
 FLASHMEM_API flashmem_status flashmem_package_get_entry(const flashmem_package* package,
                                                         size_t index, flashmem_entry_info* info);
-/* The first entry with this name (unless NULL) and these inputs' shapes (unless NULL). */
+/* The first entry with this name (unless NULL) that takes these inputs' shapes (unless NULL). */
 FLASHMEM_API flashmem_status flashmem_package_find_entry(const flashmem_package* package,
                                                          const char* name,
                                                          const flashmem_tensor_info* inputs,
@@ -240,8 +245,8 @@ FLASHMEM_API flashmem_status flashmem_model_reset_state(flashmem_model* model);
 /* ---- Runs ---- */
 
 typedef struct flashmem_buffer {
-  void* data; /* Row-major. An output with NULL here is not copied out. */
-  uint64_t size_bytes;
+  void* data;          /* Row-major and dense. An output with NULL here is not copied out. */
+  uint64_t size_bytes; /* Exactly the tensor's; or, if its sizes vary, at least this run's. */
 } flashmem_buffer;
 
 typedef enum flashmem_span_kind {
@@ -280,7 +285,17 @@ typedef struct flashmem_run_options {
   flashmem_span* spans;
   size_t span_capacity;
   size_t* span_count;
+  /* For each input, its `rank` sizes in this run. NULL, for one or for all, means the bounds. */
+  const uint64_t* const* input_shapes;
+  /* For each output, room for `rank` sizes, or NULL. Filled even if its buffer is too small. */
+  uint64_t* const* output_shapes;
 } flashmem_run_options;
+
+/* Checks a run's `input_shapes` and fills its `output_shapes`, without running or allocating.
+ * A size that only the run can find gets an upper bound. So does one that follows from an input's
+ * value, if `inputs` is NULL. `outputs` is not used. */
+FLASHMEM_API flashmem_status flashmem_package_get_output_shapes(const flashmem_package* package,
+                                                                const flashmem_run_options* run);
 
 /* Runs on the calling thread, in its turn. */
 FLASHMEM_API flashmem_status flashmem_run(flashmem_model* model, const flashmem_run_options* run);

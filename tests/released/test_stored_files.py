@@ -1,7 +1,8 @@
 """Files as version 1 of each format stored them. They must open whole, and must never be rewritten.
 
-`package.bin` is `write_chain(layers=3, rows=8, tokens=1)`. `flashmem profile` and `flashmem plan`
-made the next two from it on PoCL, and `flashmem tune` the records for `dense(1, rows=32)`.
+In `chain`, `package.bin` is `write_chain(layers=3, rows=8, tokens=1)`. `flashmem profile` and
+`flashmem plan` made the next two from it on PoCL, and `flashmem tune` the records for
+`dense(1, rows=32)`.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from flashmem_tvm.tuning.records import Records
 from tests.runtime.packages import WIDTH
 from tests.small_models import dense
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parent / "chain"
 
 
 @pytest.mark.parametrize("planned", [False, True])

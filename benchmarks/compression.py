@@ -6,7 +6,7 @@ from typing import Any
 
 import flashmem_tvm as flashmem
 from benchmarks.workspace import MIB, Build, Workspace, run_benchmark
-from flashmem_tvm.bench.fresh_process import Request, probe_locally
+from flashmem_tvm.tools.bench.fresh_process import Request, probe_locally
 
 BUILDS = [Build("gpt_neo_1_3b", f"--weights {each}") for each in ("fp16", "int8", "int4")]
 BUDGET, READ_RATE, REPEATS = 64 * MIB, "1.5GB/s", 3

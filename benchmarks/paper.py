@@ -5,7 +5,7 @@ from typing import Any
 
 import flashmem_tvm as flashmem
 from benchmarks.workspace import MIB, Build, Workspace, run_benchmark
-from flashmem_tvm.bench.fresh_process import Request, probe_locally
+from flashmem_tvm.tools.bench.fresh_process import Request, probe_locally
 
 FP16 = "--weights fp16"
 # The budget in MiB, and the paper's average memory in MB. The largest come first, to start early.

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 
 import flashmem_tvm as flashmem
 from benchmarks.workspace import Build, Workspace, run_benchmark
-from flashmem_tvm.accuracy import compare
-from flashmem_tvm.reference import run_reference
+from flashmem_tvm.tools.check.accuracy import compare
+from flashmem_tvm.tools.check.reference import run_reference
 
 TOKENIZERS = {"gpt2": "openai-community/gpt2", "bert_base": "google-bert/bert-base-uncased"}
 BUILDS = [

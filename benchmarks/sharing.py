@@ -9,7 +9,7 @@ import numpy as np
 
 import flashmem_tvm as flashmem
 from benchmarks.workspace import MIB, Build, Workspace, run_benchmark
-from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
+from flashmem_tvm.tools.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 
 NAMES = ("depth_anything_large", "sd_unet", "vit_14_layers", "gpt_neo_1_3b")
 MIX = [Build(name, "--weights fp16") for name in (*NAMES, "whisper_medium_encoder")]

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh32_hexdigest
 
-from flashmem_tvm import npz
-from flashmem_tvm.accuracy import compare
-from flashmem_tvm.atomic import atomic_write
 from flashmem_tvm.errors import Error
-from flashmem_tvm.quick_start import hide_torch
+from flashmem_tvm.support import npz
+from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.quick_start import hide_torch
+from flashmem_tvm.tools.check.accuracy import compare
 
 MIB = 1 << 20
 

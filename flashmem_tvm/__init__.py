@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from flashmem_tvm.errors import Error
 
 if TYPE_CHECKING:
-    from flashmem_tvm.api import compile
+    from flashmem_tvm.compiler.api import compile
     from flashmem_tvm.relax_build import transform
     from flashmem_tvm.runtime import Engine, Model, devices, inspect, load
 
 __all__ = ["Engine", "Error", "Model", "compile", "devices", "inspect", "load", "transform"]
 
 # Imported on first use: running a package must not pay for importing TVM and ONNX.
-_HOMES = {"compile": "api", "transform": "relax_build"} | dict.fromkeys(
+_HOMES = {"compile": "compiler.api", "transform": "relax_build"} | dict.fromkeys(
     ["Engine", "Model", "devices", "inspect", "load"], "runtime"
 )
 

@@ -3,7 +3,7 @@
 import sys
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.quick_start import hide_torch
+from flashmem_tvm.support.quick_start import hide_torch
 
 
 def main() -> None:

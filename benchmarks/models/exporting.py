@@ -90,7 +90,7 @@ def export_decoder(name: str, out: Path, *, tiny: bool = False, pretrained: bool
 
 
 def _expected(path: Path, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Not through `flashmem_tvm.reference`, so that exporting works where TVM is not installed."""
+    """Not through `flashmem_tvm`, so that exporting works where TVM is not installed."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 

@@ -19,11 +19,11 @@ from typing import Any
 
 from benchmarks.overlap.cases import Case, prepare
 from benchmarks.overlap.study import SOLVED, Study
-from flashmem_tvm.atomic import atomic_write
 from flashmem_tvm.errors import Error
-from flashmem_tvm.overlap.measure import measure_device
-from flashmem_tvm.pool import LocalPool
-from flashmem_tvm.sizes import format_size
+from flashmem_tvm.profiling.measure import measure_device
+from flashmem_tvm.runtime.pool import LocalPool
+from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.units import format_size
 
 
 def main() -> None:

@@ -5,12 +5,13 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from flashmem_tvm import npz, runtime
+from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import read_program, replace_program
 from flashmem_tvm.package.program import Program
-from flashmem_tvm.sample_inputs import sample_inputs
-from flashmem_tvm.sizes import parse_rate
+from flashmem_tvm.runtime.sample_inputs import sample_inputs
+from flashmem_tvm.support import npz
+from flashmem_tvm.support.units import parse_rate
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,9 @@ def prepare(case: Case, fusion: str, tuning: Path | None, device: str | None) ->
 
 
 def _compile(case: Case, fusion: str, tuning: Path | None, rewritten: Path | None) -> None:
-    from flashmem_tvm.api import compile_graphs, load_entries
-    from flashmem_tvm.options import Options
-    from flashmem_tvm.overlap.rewrite import rewrite_kernels
+    from flashmem_tvm.compiler.api import compile_graphs, load_entries
+    from flashmem_tvm.compiler.options import Options
+    from flashmem_tvm.planner.rewrite import rewrite_kernels
 
     graphs = load_entries(case.path, None if case.batch is None else _shapes(case.path, case.batch))
     options = Options.parse(case.weights)

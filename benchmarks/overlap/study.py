@@ -13,18 +13,18 @@ from typing import Any
 
 from benchmarks.overlap.baselines import layer_gates, preload_everything
 from benchmarks.overlap.cases import Case, write_shell
-from flashmem_tvm.bench import fresh_process
-from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 from flashmem_tvm.errors import Error
-from flashmem_tvm.overlap.capacity import held_out_error
-from flashmem_tvm.overlap.measure import add_package
-from flashmem_tvm.overlap.planning import Request, Subject, choice_at, make_plan
-from flashmem_tvm.overlap.profile import Profile
-from flashmem_tvm.overlap.simulate import simulate
 from flashmem_tvm.package.file import read_program, replace_program
 from flashmem_tvm.package.program import Program
-from flashmem_tvm.pool import LocalPool
-from flashmem_tvm.sample_inputs import sample_inputs
+from flashmem_tvm.planner.planning import Request, Subject, choice_at, make_plan
+from flashmem_tvm.planner.simulate import simulate
+from flashmem_tvm.profiling.capacity import held_out_error
+from flashmem_tvm.profiling.measure import add_package
+from flashmem_tvm.profiling.profile import Profile
+from flashmem_tvm.runtime.pool import LocalPool
+from flashmem_tvm.runtime.sample_inputs import sample_inputs
+from flashmem_tvm.tools.bench import fresh_process
+from flashmem_tvm.tools.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 
 PRELOAD, SOLVED = "preload everything", "CP-SAT"
 # Kernels are changed here wherever they can be, whether or not the profile says that it wins.

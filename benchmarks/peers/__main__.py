@@ -16,9 +16,9 @@ from benchmarks.peers.convert import converted
 from benchmarks.peers.engines import OURS, PEERS
 from benchmarks.peers.probe import Probe, Subject, probe
 from benchmarks.workspace import MIB, Build, Workspace, python, run_benchmark
-from flashmem_tvm import npz, page_cache
-from flashmem_tvm.bench.meters import NvidiaCards
-from flashmem_tvm.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
+from flashmem_tvm.support import npz, page_cache
+from flashmem_tvm.tools.bench.meters import NvidiaCards
+from flashmem_tvm.tools.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 
 BUDGETS_MIB = {"resnet50": 14, "plain_vit_base": 24, "plain_bert_base": 24, "plain_gpt2": 44}
 FLAGS = {"tuned": "--tuning benchmarks/tuning", "untuned": ""}

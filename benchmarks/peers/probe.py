@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from flashmem_tvm.accuracy import compare
-from flashmem_tvm.bench.fresh_process import KERNEL_CACHES
-from flashmem_tvm.bench.meters import MemoryMeter, NvidiaCards
 from flashmem_tvm.errors import Error
+from flashmem_tvm.tools.bench.fresh_process import KERNEL_CACHES
+from flashmem_tvm.tools.bench.meters import MemoryMeter, NvidiaCards
+from flashmem_tvm.tools.check.accuracy import compare
 
 _POLL_S = 0.005
 _PATIENCE_S, _SHUTDOWN_S = 600, 10

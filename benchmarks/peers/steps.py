@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.engines import ENGINES
-from flashmem_tvm.quick_start import hide_torch
+from flashmem_tvm.support.quick_start import hide_torch
 
 _MIN_RESIDENT_RUNS = 5
 # Long enough for the energy counter to move many times.

@@ -2,7 +2,7 @@
 
 from benchmarks.publish.charts import CHARTS, draw
 from benchmarks.publish.page import PAGE, filled, read_results
-from flashmem_tvm.atomic import atomic_write
+from flashmem_tvm.support.atomic import atomic_write
 
 
 def main() -> None:

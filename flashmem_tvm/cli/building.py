@@ -8,8 +8,8 @@ from typer import Option
 from flashmem_tvm import runtime
 from flashmem_tvm.cli import flags, planning
 from flashmem_tvm.cli.output import print_json, print_table, progress_bars
-from flashmem_tvm.extras import require
-from flashmem_tvm.sizes import format_size, parse_size
+from flashmem_tvm.support.extras import require
+from flashmem_tvm.support.units import format_size, parse_size
 
 
 def compile(
@@ -32,7 +32,7 @@ def compile(
     """Compile a model into a package."""
     shapes = flags.parse_shapes(shape)
     with progress_bars() as progress:
-        from flashmem_tvm import api
+        from flashmem_tvm.compiler import api
 
         api.compile(
             model,
@@ -92,8 +92,8 @@ def tune(
     budget_bytes = None if budget is None else parse_size(budget)
     for module in ("xgboost", "cloudpickle"):
         require(module, "tune", "tuning")
-    from flashmem_tvm.api import load_entries
-    from flashmem_tvm.options import Options
+    from flashmem_tvm.compiler.api import load_entries
+    from flashmem_tvm.compiler.options import Options
     from flashmem_tvm.tuning import tuner
 
     options = Options.parse(weights, storage, target, page_size, activations, arithmetic)

@@ -4,7 +4,7 @@ from flashmem_tvm import runtime
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import note_fallback, print_json, print_table, progress_bars
 from flashmem_tvm.errors import Error
-from flashmem_tvm.sizes import format_size
+from flashmem_tvm.support.units import format_size
 
 _TOLERANCE = 1e-4
 
@@ -13,7 +13,7 @@ def demo(
     budget: flags.Budget = "16MiB", device: flags.Device = None, as_json: flags.Json = False
 ) -> None:
     """Download a sentence encoder, stream it through a small budget, and check the answer."""
-    from flashmem_tvm.demo import MODEL, QUESTION, run_demo
+    from flashmem_tvm.tools.demo import MODEL, QUESTION, run_demo
 
     with runtime.Engine(budget, device) as engine:
         note_fallback(device, engine.device)

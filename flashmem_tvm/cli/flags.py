@@ -7,10 +7,10 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
-from flashmem_tvm import npz
 from flashmem_tvm.errors import Error
-from flashmem_tvm.pool import LocalPool, Pool
-from flashmem_tvm.sample_inputs import sample_inputs
+from flashmem_tvm.runtime.pool import LocalPool, Pool
+from flashmem_tvm.runtime.sample_inputs import sample_inputs
+from flashmem_tvm.support import npz
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite or .pt2 file.")]
 Package = Annotated[Path, Argument(metavar="PKG", help="A .fmem package.")]

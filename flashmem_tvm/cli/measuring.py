@@ -9,7 +9,7 @@ from flashmem_tvm import bench as benchmarking
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import note_fallback, print_json, print_table, progress_bars
 from flashmem_tvm.errors import Error
-from flashmem_tvm.sizes import format_size
+from flashmem_tvm.support.units import format_size
 
 
 def check(
@@ -28,7 +28,7 @@ def check(
     as_json: flags.Json = False,
 ) -> None:
     """Compare a package's answers with those of the model's own runtime on the CPU."""
-    from flashmem_tvm import checking
+    from flashmem_tvm.tools.check import checking
 
     pool = flags.choose_pool(device, tracker, key, toolchain)
     arrays = flags.given_or_sample_inputs(inputs, package)

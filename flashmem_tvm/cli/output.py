@@ -11,8 +11,8 @@ from typing import Any
 import rich.console
 import rich.progress
 
-from flashmem_tvm.progress import Progress
 from flashmem_tvm.runtime import Device, TensorInfo
+from flashmem_tvm.support.progress import Progress
 
 
 def print_json(result: Any) -> None:

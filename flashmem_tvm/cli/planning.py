@@ -6,16 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flashmem_tvm import npz
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import print_json, print_table, progress_bars
 from flashmem_tvm.errors import Error
-from flashmem_tvm.overlap.capacity import held_out_error
-from flashmem_tvm.overlap.costs import CARRIER_MARK, Goal, find_entry
-from flashmem_tvm.overlap.estimates import ESTIMATES, find_profile
-from flashmem_tvm.overlap.measure import NO_KERNEL_COPY, measure
-from flashmem_tvm.overlap.plan_file import PlanFile
-from flashmem_tvm.overlap.planning import (
+from flashmem_tvm.package.file import read_program
+from flashmem_tvm.planner.costs import CARRIER_MARK, Goal, find_entry
+from flashmem_tvm.planner.plan_file import PlanFile
+from flashmem_tvm.planner.planning import (
     DEFAULT_TIME_LIMIT_S,
     SPLIT_WEIGHTS,
     Request,
@@ -23,10 +20,13 @@ from flashmem_tvm.overlap.planning import (
     Summary,
     make_plan,
 )
-from flashmem_tvm.package.file import read_program
-from flashmem_tvm.report.facts import build_report
-from flashmem_tvm.report.page import write_report
-from flashmem_tvm.sizes import format_size, parse_rate, parse_size
+from flashmem_tvm.profiling.capacity import held_out_error
+from flashmem_tvm.profiling.estimates import ESTIMATES, find_profile
+from flashmem_tvm.profiling.measure import NO_KERNEL_COPY, measure
+from flashmem_tvm.support import npz
+from flashmem_tvm.support.units import format_size, parse_rate, parse_size
+from flashmem_tvm.tools.report.facts import build_report
+from flashmem_tvm.tools.report.page import write_report
 
 _PROFILE = Option(
     metavar="FILE|NAME", help=f"A file from `profile`, or an estimate: {', '.join(ESTIMATES)}."

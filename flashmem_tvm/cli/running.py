@@ -7,12 +7,13 @@ from typing import Annotated
 
 from typer import Option
 
-from flashmem_tvm import npz, runtime
+from flashmem_tvm import runtime
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import describe, note_fallback, print_json, print_table, progress_bars
-from flashmem_tvm.progress import track
-from flashmem_tvm.report.perfetto import write_trace
-from flashmem_tvm.sizes import format_size
+from flashmem_tvm.support import npz
+from flashmem_tvm.support.progress import track
+from flashmem_tvm.support.units import format_size
+from flashmem_tvm.tools.report.perfetto import write_trace
 
 
 def devices(

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from flashmem_tvm import shipping
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import print_json, print_table
-from flashmem_tvm.sizes import format_size
+from flashmem_tvm.support.units import format_size
+from flashmem_tvm.tools.export import export as export_package
 
 
 def export(
@@ -24,7 +24,7 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Write a package, the runtime, its C header and an example, for an app to build against."""
-    files = shipping.export(package, output, embed=embed, toolchain=toolchain)
+    files = export_package(package, output, embed=embed, toolchain=toolchain)
     if as_json:
         print_json({"files": list(map(str, files))})
     else:

@@ -10,10 +10,10 @@ import onnx
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import torch_format
-from flashmem_tvm.frontends.graph import Graph
 from flashmem_tvm.frontends.model_file import model_format
 from flashmem_tvm.frontends.onnx_format import import_onnx, import_onnx_file
 from flashmem_tvm.frontends.tflite_format import import_tflite
+from flashmem_tvm.ir.graph import Graph
 
 __all__ = ["Graph", "load_model"]
 

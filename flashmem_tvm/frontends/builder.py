@@ -14,8 +14,8 @@ from tvm import relax, te
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.graph import GUARDS, LAYERS, STATES, Graph
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.graph import GUARDS, LAYERS, STATES, Graph
+from flashmem_tvm.ir.weights import Weight
 
 INLINE_BYTES = 1024
 # Constants this small are cheap to copy, however many there are.

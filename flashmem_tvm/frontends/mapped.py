@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.weights import Weight
 
 
 def mapped_weight(

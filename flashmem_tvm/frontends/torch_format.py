@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.extras import require
-from flashmem_tvm.frontends.graph import Graph
 from flashmem_tvm.frontends.onnx_format import import_onnx
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.graph import Graph
+from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.support.extras import require
 
 
 def import_module(module: Any, shapes: Mapping[str, Sequence[int]], example_inputs: Any) -> Graph:

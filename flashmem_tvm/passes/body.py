@@ -8,10 +8,10 @@ import tvm
 from tvm import ir, relax
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends.graph import GUARDS, LAYERS, STATES
-from flashmem_tvm.tir.expr import nodes_in
-from flashmem_tvm.tir.kernel import Kernel, read_kernel, write_kernel
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.expr import nodes_in
+from flashmem_tvm.ir.graph import GUARDS, LAYERS, STATES
+from flashmem_tvm.ir.kernel import Kernel, read_kernel, write_kernel
+from flashmem_tvm.ir.weights import Weight
 
 Weights = dict[str, Weight]
 

@@ -8,9 +8,9 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from flashmem_tvm.ir.expr import as_index, ceil_div
+from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE
 from flashmem_tvm.package.program import Format, SlotClass
-from flashmem_tvm.tir.expr import as_index, ceil_div
-from flashmem_tvm.tir.kernel import LANES, TEXTURE_SCOPE
 
 _QUAD = f"float32x{LANES}"
 _TEXEL_BITS = 128

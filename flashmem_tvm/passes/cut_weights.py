@@ -12,17 +12,7 @@ import tvm
 from tvm import ir, tirx
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.passes.body import Body, KernelCall, Weights, tensor_dtype
-from flashmem_tvm.passes.precision import (
-    Columns,
-    Floats,
-    Precision,
-    Quantiser,
-    choose_storage,
-    fits_half,
-)
-from flashmem_tvm.passes.read_rows import VOCABULARIES
-from flashmem_tvm.tir.expr import (
+from flashmem_tvm.ir.expr import (
     Axis,
     as_index,
     cast,
@@ -36,8 +26,18 @@ from flashmem_tvm.tir.expr import (
     shape_of,
     substitute,
 )
-from flashmem_tvm.tir.kernel import LANES, Kernel
-from flashmem_tvm.weights import Reader, Weight
+from flashmem_tvm.ir.kernel import LANES, Kernel
+from flashmem_tvm.ir.weights import Reader, Weight
+from flashmem_tvm.passes.body import Body, KernelCall, Weights, tensor_dtype
+from flashmem_tvm.passes.precision import (
+    Columns,
+    Floats,
+    Precision,
+    Quantiser,
+    choose_storage,
+    fits_half,
+)
+from flashmem_tvm.passes.read_rows import VOCABULARIES
 
 BITS = {"float32": 32, "float16": 16, "uint8": 8, "uint4": 4}
 # Where a weight has to be cut, columns are cut in whole work groups.

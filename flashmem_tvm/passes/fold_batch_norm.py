@@ -5,8 +5,8 @@ from collections import Counter
 import tvm
 from tvm import ir, relax
 
+from flashmem_tvm.ir.expr import nodes_in
 from flashmem_tvm.passes.body import Body, Weights, operator_of, tensor_dtype, tensor_shape
-from flashmem_tvm.tir.expr import nodes_in
 
 
 def FoldBatchNorm(weights: Weights) -> tvm.transform.Pass:

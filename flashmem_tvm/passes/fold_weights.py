@@ -10,8 +10,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from flashmem_tvm.ir.weights import Codes, Weight
 from flashmem_tvm.passes.body import Body, Weights, operator_of, tensor_dtype, tensor_shape
-from flashmem_tvm.weights import Codes, Weight
 
 # A result may outgrow its inputs only up to this size; a larger broadcast is free on the device.
 _MAX_GROWN_ELEMENTS = 1 << 16

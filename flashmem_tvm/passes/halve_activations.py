@@ -6,9 +6,9 @@ import math
 import tvm
 from tvm import ir, tirx
 
+from flashmem_tvm.ir.expr import cast, load, map_loads, new_buffer, shape_of
+from flashmem_tvm.ir.kernel import Kernel
 from flashmem_tvm.passes.body import Body, Weights, tensor_dtype, tensor_shape
-from flashmem_tvm.tir.expr import cast, load, map_loads, new_buffer, shape_of
-from flashmem_tvm.tir.kernel import Kernel
 
 # Smaller tensors do not decide the arena's size, so they keep their precision.
 _MIN_ELEMENTS = 1 << 16

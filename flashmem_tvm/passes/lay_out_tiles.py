@@ -7,10 +7,10 @@ import numpy as np
 import tvm
 from tvm import ir, tirx
 
+from flashmem_tvm.ir.expr import cast, load, new_buffer, shape_of
+from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE, Kernel
+from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.passes.body import Body, Weights
-from flashmem_tvm.tir.expr import cast, load, new_buffer, shape_of
-from flashmem_tvm.tir.kernel import LANES, TEXTURE_SCOPE, Kernel
-from flashmem_tvm.weights import Weight
 
 
 class Storage(Enum):

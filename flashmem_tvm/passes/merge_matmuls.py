@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import tvm
 from tvm import ir, relax
 
+from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.passes.body import Body, Weights, operator_of, tensor_shape
-from flashmem_tvm.tir.kernel import LANES
 
 # A merged result lives until its last part is used, so distant matmuls stay apart.
 _MAX_DISTANCE = 24

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import tvm
 
+from flashmem_tvm.ir.expr import round_up
+from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE
+from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.package.program import ALIGNMENT_BYTES, Format, SlotClass
 from flashmem_tvm.passes.body import Body, Weights
-from flashmem_tvm.tir.expr import round_up
-from flashmem_tvm.tir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE
-from flashmem_tvm.weights import Weight
 
 PAGES = "flashmem.pages"
 _FORMATS = {"float32": Format.FLOAT32, "float16": Format.FLOAT16, "uint8": Format.UNORM8}

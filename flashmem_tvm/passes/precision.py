@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.weights import Weight
 
 INT4_GROUP = 32
 # A kernel decodes this many rows at once, so they must share a scale.

@@ -9,11 +9,11 @@ import numpy as np
 import tvm
 from tvm import ir, relax, te, tirx
 
-from flashmem_tvm.frontends.graph import GUARDS
+from flashmem_tvm.ir.expr import ceil_div
+from flashmem_tvm.ir.graph import GUARDS
+from flashmem_tvm.ir.weights import Reader, Weight
 from flashmem_tvm.passes.body import Body, Weights, operator_of, tensor_dtype, tensor_shape
 from flashmem_tvm.passes.precision import Floats, Precision, Quantiser, choose_storage
-from flashmem_tvm.tir.expr import ceil_div
-from flashmem_tvm.weights import Reader, Weight
 
 READ_ROWS = "flashmem.read_rows"
 # The [width, rows] of each table that has more rows than columns. A matmul's weight of that shape

@@ -12,8 +12,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from flashmem_tvm.passes.body import Body, KernelCall, Weights
-from flashmem_tvm.tir.expr import (
+from flashmem_tvm.ir.expr import (
     load,
     loads_in,
     new_buffer,
@@ -22,7 +21,8 @@ from flashmem_tvm.tir.expr import (
     variables_in,
     volume,
 )
-from flashmem_tvm.tir.kernel import Kernel
+from flashmem_tvm.ir.kernel import Kernel
+from flashmem_tvm.passes.body import Body, KernelCall, Weights
 
 # What one call, such as erf or exp, costs in plain operations.
 _CALL_OPERATIONS = 16

@@ -5,9 +5,9 @@ from collections import defaultdict
 import tvm
 from tvm import ir
 
+from flashmem_tvm.ir.expr import Axis, load, new_buffer
+from flashmem_tvm.ir.kernel import Kernel
 from flashmem_tvm.passes.body import Body, Weights, tensor_dtype, tensor_shape
-from flashmem_tvm.tir.expr import Axis, load, new_buffer
-from flashmem_tvm.tir.kernel import Kernel
 
 
 def StoreState(weights: Weights) -> tvm.transform.Pass:

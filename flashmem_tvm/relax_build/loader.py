@@ -15,7 +15,7 @@ def register() -> None:
 
 @functools.cache
 def executor_library() -> tvm_ffi.Module:
-    from flashmem_tvm.toolchain import library
+    from flashmem_tvm.runtime.toolchain import library
 
     return tvm_ffi.load_module(library("flashmem_tvm"))
 

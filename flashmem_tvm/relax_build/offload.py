@@ -10,16 +10,16 @@ from pathlib import Path
 import tvm
 from tvm import ir, relax, tirx
 
-from flashmem_tvm.api import compile_graphs
-from flashmem_tvm.atomic import atomic_write
+from flashmem_tvm.compiler.api import compile_graphs
+from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.errors import Error
-from flashmem_tvm.options import Options
 from flashmem_tvm.relax_build import external
 from flashmem_tvm.relax_build.checks import check_function, check_interface
 from flashmem_tvm.relax_build.params import Params, bind_params
 from flashmem_tvm.relax_build.to_graph import leaf_types, leaves, nested, to_graph
 from flashmem_tvm.runtime import inspect
 from flashmem_tvm.runtime.engine import budget_in_bytes, device_choice
+from flashmem_tvm.support.atomic import atomic_write
 
 FilePath = str | os.PathLike[str]
 

@@ -10,10 +10,10 @@ import tvm_ffi
 from tvm import ir, relax
 
 from flashmem_tvm.frontends.builder import HALF_TYPES, INLINE_BYTES, compute_type
-from flashmem_tvm.frontends.graph import Graph
+from flashmem_tvm.ir.graph import Graph
+from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.passes.body import operator_of, tensor_dtype
 from flashmem_tvm.relax_build.params import as_weight
-from flashmem_tvm.weights import Weight
 
 
 def leaves(expr: ir.Expr, builder: relax.BlockBuilder) -> Iterator[ir.Expr]:

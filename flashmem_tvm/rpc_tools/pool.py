@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
-from flashmem_tvm.pool import Size
 from flashmem_tvm.rpc_tools.tracker import count_servers, parse_address, queues, request
-from flashmem_tvm.sizes import parse_size
-from flashmem_tvm.toolchain import library
+from flashmem_tvm.runtime.pool import Size
+from flashmem_tvm.runtime.toolchain import library
+from flashmem_tvm.support.units import parse_size
 
 if TYPE_CHECKING:
     from flashmem_tvm.rpc_tools.host import RemoteHost
@@ -27,7 +27,7 @@ class TrackerPool:
     """The devices that have `key` at the tracker `tracker`, which is HOST:PORT.
 
     `device` chooses among a server's OpenCL devices. `toolchain` builds the runtime for a server
-    that is another kind of machine (see `flashmem_tvm.toolchain`). `cache_size` bounds what stays
+    that is another kind of machine (see `runtime.toolchain`). `cache_size` bounds what stays
     on the device between sessions. `patience_s` bounds the wait for a free server, and each call.
     """
 

@@ -10,7 +10,7 @@ from flashmem_tvm.runtime.futures import Submissions
 from flashmem_tvm.runtime.host import Host, call, call_for_json, local_host
 from flashmem_tvm.runtime.model import Model
 from flashmem_tvm.runtime.records import Device, EngineStats, PackageInfo
-from flashmem_tvm.sizes import parse_rate, parse_size
+from flashmem_tvm.support.units import parse_rate, parse_size
 
 PackagePath = str | os.PathLike[str]
 Size = str | float | None

@@ -6,15 +6,15 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from flashmem_tvm.codegen.opencl import generate
+from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.ir.kernel import Kernel
 from flashmem_tvm.package import program
 from flashmem_tvm.schedules.code import Code
 from flashmem_tvm.schedules.matmul import Matmul
-from flashmem_tvm.schedules.opencl import generate
 from flashmem_tvm.schedules.pointwise import Pointwise
 from flashmem_tvm.schedules.rows import Rows
 from flashmem_tvm.schedules.rule import Rule, Setting
-from flashmem_tvm.targets import Target
-from flashmem_tvm.tir.kernel import Kernel
 
 RULES: tuple[type[Rule], ...] = (Matmul, Rows, Pointwise)
 

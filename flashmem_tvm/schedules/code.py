@@ -16,9 +16,9 @@ from tvm import ir, sym, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from flashmem_tvm.schedules.opencl import loop_name
-from flashmem_tvm.tir.expr import as_index, cast, ceil_div, dtype_of, shape_of, substitute
-from flashmem_tvm.tir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE, Kernel
+from flashmem_tvm.codegen.opencl import loop_name
+from flashmem_tvm.ir.expr import as_index, cast, ceil_div, dtype_of, shape_of, substitute
+from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE, Kernel
 
 Values = Mapping[ir.Var, ir.Expr | int]
 QUAD = f"float32x{LANES}"

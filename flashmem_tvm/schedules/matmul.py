@@ -14,11 +14,8 @@ from typing import ClassVar
 
 from tvm import ir, tirx
 
-from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
-from flashmem_tvm.schedules.matmul_cost import Problem, Sizes, Tiling, estimate
-from flashmem_tvm.schedules.rule import Rule, Setting
-from flashmem_tvm.targets import Target
-from flashmem_tvm.tir.expr import (
+from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.ir.expr import (
     Axis,
     analyzer_for,
     cast,
@@ -29,8 +26,11 @@ from flashmem_tvm.tir.expr import (
     substitute,
     variables_in,
 )
-from flashmem_tvm.tir.kernel import LANES, Kernel
-from flashmem_tvm.tir.stage import Reducer
+from flashmem_tvm.ir.kernel import LANES, Kernel
+from flashmem_tvm.ir.stage import Reducer
+from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
+from flashmem_tvm.schedules.matmul_cost import Problem, Sizes, Tiling, estimate
+from flashmem_tvm.schedules.rule import Rule, Setting
 
 _ZERO = tirx.const(0, "float32")
 _HALF_QUAD = f"float16x{LANES}"

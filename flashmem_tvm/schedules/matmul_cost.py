@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.ir.expr import ceil_div
+from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.schedules.rule import power_of_two_above
-from flashmem_tvm.targets import Target
-from flashmem_tvm.tir.expr import ceil_div
-from flashmem_tvm.tir.kernel import LANES
 
 Sizes = tuple[int, int, int, int]  # batches, rows, columns, and the length of the reduction
 _QUAD_BYTES = 16

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 from tvm import ir
 
+from flashmem_tvm.ir.expr import ceil_div, dtype_of
+from flashmem_tvm.ir.kernel import LANES, Kernel
 from flashmem_tvm.schedules.code import Code, Values
 from flashmem_tvm.schedules.rule import Rule, Setting
-from flashmem_tvm.tir.expr import ceil_div, dtype_of
-from flashmem_tvm.tir.kernel import LANES, Kernel
 
 # A 3x3 window is written out, so that its offsets and most of its bounds tests are constants.
 _MAX_UNROLLED = 9

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 from tvm import ir, tirx
 
+from flashmem_tvm.ir.expr import ceil_div, dtype_of, variables_in
+from flashmem_tvm.ir.kernel import LANES, Kernel, Reduction
 from flashmem_tvm.schedules.code import Code
 from flashmem_tvm.schedules.rule import Rule, Setting, power_of_two_above
-from flashmem_tvm.tir.expr import ceil_div, dtype_of, variables_in
-from flashmem_tvm.tir.kernel import LANES, Kernel, Reduction
 
 _MAX_UNROLLED = 3
 # How many partial results one work item combines between two barriers.

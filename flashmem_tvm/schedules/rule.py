@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
+from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.ir.expr import loads_in
+from flashmem_tvm.ir.kernel import Kernel
 from flashmem_tvm.schedules.code import Code
-from flashmem_tvm.targets import Target
-from flashmem_tvm.tir.expr import loads_in
-from flashmem_tvm.tir.kernel import Kernel
 
 # A value for each of a rule's knobs.
 Setting = Mapping[str, int]

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flashmem_tvm.atomic import atomic_write
+from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends.graph import Graph
-from flashmem_tvm.options import Options
+from flashmem_tvm.ir.graph import Graph
 from flashmem_tvm.package.program import ALIGNMENT_BYTES
 from flashmem_tvm.schedules.rule import Rule, Setting
+from flashmem_tvm.support.atomic import atomic_write
 
 FORMAT = "flashmem-tuning"
 VERSION = 1

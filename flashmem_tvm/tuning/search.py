@@ -16,9 +16,9 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.s_tir.meta_schedule.cost_model.xgb_model import XGBConfig
 
+from flashmem_tvm.ir.kernel import write_kernel
 from flashmem_tvm.schedules import RULES
 from flashmem_tvm.schedules.rule import Rule, Setting
-from flashmem_tvm.tir.kernel import write_kernel
 from flashmem_tvm.tuning.records import Trial
 
 _TARGET = tvm.target.Target("opencl")

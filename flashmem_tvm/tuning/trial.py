@@ -11,19 +11,19 @@ from typing import BinaryIO
 import numpy as np
 from tvm import ir, tirx
 
+from flashmem_tvm.codegen.opencl import prelude
+from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.ir.expr import round_up, shape_of
+from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE, Kernel, read_kernel
+from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.lowering.arena import ALIGNMENT_BYTES
 from flashmem_tvm.package import program
 from flashmem_tvm.package.file import Writer
 from flashmem_tvm.package.program import Argument, ArgumentKind
 from flashmem_tvm.passes.pack_pages import PageLayout, slot_class_for
-from flashmem_tvm.planner.arena import ALIGNMENT_BYTES
-from flashmem_tvm.pool import Pool
+from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.schedules import Scheduled, rule_for, schedule
-from flashmem_tvm.schedules.opencl import prelude
 from flashmem_tvm.schedules.rule import Setting
-from flashmem_tvm.targets import Target
-from flashmem_tvm.tir.expr import round_up, shape_of
-from flashmem_tvm.tir.kernel import LANES, TEXTURE_SCOPE, Kernel, read_kernel
-from flashmem_tvm.weights import Weight
 
 _REPEATS = 9
 # Settings differ only in the order of their sums.

@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from flashmem_tvm.compiler import Lowered, PackageBuilder, Settings, lower
+from flashmem_tvm.compiler.options import DEFAULT_PAGE_BYTES, Options
+from flashmem_tvm.compiler.stages import Lowered, PackageBuilder, Settings, lower
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph
-from flashmem_tvm.options import DEFAULT_PAGE_BYTES, Options
-from flashmem_tvm.pool import Pool
-from flashmem_tvm.progress import Progress
 from flashmem_tvm.runtime import Model, inspect
-from flashmem_tvm.sample_inputs import sample_inputs
+from flashmem_tvm.runtime.pool import Pool
+from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.schedules import rule_for
 from flashmem_tvm.schedules.rule import Rule, Setting
+from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.tuning.records import Records, Trial, model_key
 from flashmem_tvm.tuning.search import CostModel, Search
 from flashmem_tvm.tuning.workers import Workers

@@ -10,10 +10,10 @@ from typing import Any, Self
 from tvm import tirx
 from tvm.support.popen_pool import PopenWorker
 
+from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.errors import Error
-from flashmem_tvm.pool import Pool
+from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.schedules.rule import Setting
-from flashmem_tvm.targets import Target
 from flashmem_tvm.tuning.records import Trial
 from flashmem_tvm.tuning.trial import measure
 

@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.reference import run_reference
 from flashmem_tvm.rpc_tools import local_tracker
 from flashmem_tvm.rpc_tools.tracker import queues
-from flashmem_tvm.shipping import export
+from flashmem_tvm.tools.check.reference import run_reference
+from flashmem_tvm.tools.export import export
 from tests.rpc_tools.test_tuning import WEIGHT, X, write_model
 from tests.rpc_tools.waiting import wait_until
 from tests.runtime.builds import ROOT
 from tests.runtime.small_model import write_small_model
 from tests.runtime.test_library import foreign_needs
-from tests.shipping.apps import build_example, run_example
+from tests.tools.apps import build_example, run_example
 
 SYSTEM = ROOT / "build/aarch64"  # Made by make-root.sh.
 TOOLCHAIN = "aarch64-linux-gnu-g++"

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from flashmem_tvm.toolchain import library
+from flashmem_tvm.runtime.toolchain import library
 from tests.android.jvm import ANDROID, HERE, LIBRARY, Jvm, asset_options, call, measurements
 from tests.runtime.builds import ROOT
 from tests.runtime.packages import write_accumulator, write_chain

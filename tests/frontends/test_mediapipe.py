@@ -9,8 +9,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.accuracy import compare
-from flashmem_tvm.reference import run_reference
+from flashmem_tvm.tools.check.accuracy import compare
+from flashmem_tvm.tools.check.reference import run_reference
 
 pytestmark = pytest.mark.full_size
 CUSTOM = ("face_landmark_with_attention", "selfie_segmentation", "selfie_segmentation_landscape")

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from flashmem_tvm import Error
 from flashmem_tvm.frontends import load_model
 from flashmem_tvm.frontends.tflite_format.call import TRANSLATORS
-from flashmem_tvm.reference import run_reference
+from flashmem_tvm.tools.check.reference import run_reference
 from tests.frontends.harness import assert_close, floats, run_on_device, run_on_host
 from tests.frontends.tflite_writer import Writer
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from flashmem_tvm import Error
 from flashmem_tvm.frontends import load_model
-from flashmem_tvm.reference import run_reference
+from flashmem_tvm.tools.check.reference import run_reference
 from tests.frontends.harness import assert_close, floats, ints, run_on_device, run_on_host
 
 INPUTS = {"ids": ints(3, 9, 1, 4).reshape(1, 4), "extra": floats(1, 4, 16)}

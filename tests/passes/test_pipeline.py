@@ -7,9 +7,9 @@ import pytest
 
 import flashmem_tvm as flashmem
 from flashmem_tvm import passes
-from flashmem_tvm.compiler import lower
+from flashmem_tvm.compiler.options import Options
+from flashmem_tvm.compiler.stages import lower
 from flashmem_tvm.frontends import load_model
-from flashmem_tvm.options import Options
 from flashmem_tvm.package.file import read_program
 from tests.frontends.harness import (
     assert_close,

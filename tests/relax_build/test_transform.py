@@ -12,9 +12,9 @@ from tvm import ir, relax
 from tvm.relax import op
 
 from flashmem_tvm import Error, inspect, passes
+from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.relax_build import transform
 from flashmem_tvm.relax_build.offload import _temporary_folder
-from flashmem_tvm.weights import Weight
 from tests.relax_build.modules import (
     WIDTH,
     W,

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.overlap.plan_file import PlanFile
-from flashmem_tvm.overlap.profile import Profile
 from flashmem_tvm.package.file import read_program
+from flashmem_tvm.planner.plan_file import PlanFile
+from flashmem_tvm.profiling.profile import Profile
 from flashmem_tvm.tuning.records import Records
 from tests.runtime.packages import WIDTH
 from tests.small_models import dense

@@ -13,7 +13,7 @@ import flashmem_tvm as flashmem
 from flashmem_tvm import Error
 from flashmem_tvm.rpc_tools import list_pool
 from flashmem_tvm.rpc_tools.tracker import queues
-from flashmem_tvm.toolchain import library
+from flashmem_tvm.runtime.toolchain import library
 from tests.rpc_tools.waiting import fails_within, wait_until
 from tests.runtime.packages import WIDTH, write_accumulator, write_chain
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from flashmem_tvm import Error
-from flashmem_tvm.toolchain import library
+from flashmem_tvm.runtime.toolchain import library
 
 AARCH64 = "aarch64-linux-gnu-g++"
 

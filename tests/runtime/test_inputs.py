@@ -7,7 +7,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime import Engine, TensorInfo, load
 from flashmem_tvm.runtime.inputs import match_inputs
 from flashmem_tvm.runtime.records import EntryInfo
-from flashmem_tvm.sizes import format_size, parse_rate, parse_size
+from flashmem_tvm.support.units import format_size, parse_rate, parse_size
 from tests.runtime.packages import GUARD_MESSAGE, TABLE_ROWS, WIDTH, write_accumulator
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.reference import run_reference
+from flashmem_tvm.tools.check.reference import run_reference
 from tests.runtime.small_model import write_small_model
 from tests.runtime.spy import PHONES
 

@@ -6,9 +6,9 @@ import math
 import pytest
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.compiler import lower
+from flashmem_tvm.compiler.options import Options
+from flashmem_tvm.compiler.stages import lower
 from flashmem_tvm.frontends import load_model
-from flashmem_tvm.options import Options
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.schedules import rule_for
 from flashmem_tvm.tuning.records import Records, Trial

@@ -8,7 +8,6 @@ import onnx
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported, build_graph
-from flashmem_tvm.frontends.graph import Graph
 from flashmem_tvm.frontends.onnx_format.decoder import Decoder
 from flashmem_tvm.frontends.onnx_format.functions import opset_versions
 from flashmem_tvm.frontends.onnx_format.tensors import TensorReader
@@ -17,7 +16,8 @@ from flashmem_tvm.frontends.onnx_format.wire import parse_model
 from flashmem_tvm.frontends.operators.node import Value, numpy_type
 from flashmem_tvm.frontends.refusals import Refusals
 from flashmem_tvm.frontends.shapes import Declared, resolve_shapes
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.graph import Graph
+from flashmem_tvm.ir.weights import Weight
 
 
 def import_onnx_file(

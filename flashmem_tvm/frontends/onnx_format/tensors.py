@@ -12,7 +12,7 @@ from flashmem_tvm.frontends import limits
 from flashmem_tvm.frontends.mapped import mapped_weight
 from flashmem_tvm.frontends.model_file import read_head
 from flashmem_tvm.frontends.operators.node import numpy_type
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.weights import Weight
 
 _PACKED_BITS = {"int4": 4, "uint4": 4, "float4": 4, "int2": 2, "uint2": 2, "float6": 6}
 

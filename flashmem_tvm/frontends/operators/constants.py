@@ -7,7 +7,7 @@ import numpy as np
 from flashmem_tvm.frontends import limits
 from flashmem_tvm.frontends.builder import Tensor, Unsupported, compute_type
 from flashmem_tvm.frontends.operators.node import Node, converts, numpy_type
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.weights import Weight
 
 _LITERAL_TYPES = {"float": "float32", "int": "int64", "string": "object"}
 

@@ -17,7 +17,7 @@ from flashmem_tvm.frontends.builder import (
 from flashmem_tvm.frontends.operators.convolution import add_bias, convolve
 from flashmem_tvm.frontends.operators.gather import take
 from flashmem_tvm.frontends.operators.node import Node, along, converts, numpy_type
-from flashmem_tvm.weights import Codes, Weight
+from flashmem_tvm.ir.weights import Codes, Weight
 
 op = relax.op
 _CODE_TYPES = ("int8", "uint8", "int4", "uint4", "int2", "uint2")

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported, build_graph
-from flashmem_tvm.frontends.graph import Graph
 from flashmem_tvm.frontends.operators.quantised import dequantise, quantise
 from flashmem_tvm.frontends.refusals import Refusals
 from flashmem_tvm.frontends.shapes import resolve_shapes
@@ -24,6 +23,7 @@ from flashmem_tvm.frontends.tflite_format.file import (
     TensorRecord,
     read_model,
 )
+from flashmem_tvm.ir.graph import Graph
 
 
 def import_tflite(path: Path, shapes: Mapping[str, Sequence[int]]) -> Graph:

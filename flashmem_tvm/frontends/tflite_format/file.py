@@ -13,11 +13,11 @@ import ml_dtypes
 import numpy as np
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.extras import require
 from flashmem_tvm.frontends import limits
 from flashmem_tvm.frontends.mapped import mapped_weight
 from flashmem_tvm.frontends.tflite_format.sparse import dense_weight
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.support.extras import require
 
 _NUMERIC = ("float", "bfloat", "int", "uint", "bool")
 _BUFFER_DATA_SLOT = 4

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.extras import require
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.support.extras import require
 
 _INDEX_VECTORS = {1: "Int32Vector", 2: "Uint16Vector", 3: "Uint8Vector"}
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import ir, tirx
 
-from flashmem_tvm.tir.expr import Axis, dtype_of, linear_form, variables_in, volume
-from flashmem_tvm.tir.stage import Reducer, Stage
-from flashmem_tvm.weights import Weight
+from flashmem_tvm.ir.expr import Axis, dtype_of, linear_form, variables_in, volume
+from flashmem_tvm.ir.stage import Reducer, Stage
+from flashmem_tvm.ir.weights import Weight
 
 
 @dataclass(frozen=True, eq=False)

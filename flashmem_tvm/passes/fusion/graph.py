@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from tvm import ir, relax, tirx
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.ir.expr import Axis, cast, load, loads_in, map_loads, new_buffer, shape_of
+from flashmem_tvm.ir.narrow import UnsupportedTir, compute_dtype
+from flashmem_tvm.ir.stage import Stage, read_operator, rebound
+from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.passes.body import Body, operator_of, packed_name, tensor_dtype, tensor_shape
-from flashmem_tvm.tir.expr import Axis, cast, load, loads_in, map_loads, new_buffer, shape_of
-from flashmem_tvm.tir.narrow import UnsupportedTir, compute_dtype
-from flashmem_tvm.tir.stage import Stage, read_operator, rebound
-from flashmem_tvm.weights import Weight
 
 # Kernels index with int32, and ragged edges reach a little past a tensor's end.
 _MAX_ELEMENTS = 1 << 30
@@ -112,7 +112,7 @@ class _Reader:
         name, arguments = call.args[0], call.args[1].fields
         function = self._body.module[name]
         if name not in self._operators:
-            self._operators[name] = read_operator(function)
+            self._operators[name] = read_operator(function, {})
         if not all(isinstance(argument.ty, relax.TensorType) for argument in arguments):
             raise UnsupportedTir("one of its sizes is known only at run time")
         stages = self._operators[name]

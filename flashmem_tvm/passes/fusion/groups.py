@@ -10,9 +10,7 @@ from dataclasses import dataclass, field
 
 from tvm import ir, tirx
 
-from flashmem_tvm.passes.fusion.contraction import Contraction, find_contraction
-from flashmem_tvm.passes.fusion.graph import Node, StageGraph
-from flashmem_tvm.tir.expr import (
+from flashmem_tvm.ir.expr import (
     analyzer_for,
     dtype_of,
     linear_form,
@@ -22,6 +20,8 @@ from flashmem_tvm.tir.expr import (
     variables_in,
     volume,
 )
+from flashmem_tvm.passes.fusion.contraction import Contraction, find_contraction
+from flashmem_tvm.passes.fusion.graph import Node, StageGraph
 
 # Inlining can double an expression at every step, so its size is bounded: in loads and operations.
 _MAX_COST = 96

@@ -13,11 +13,7 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir, tirx
 
-from flashmem_tvm.passes.body import Body
-from flashmem_tvm.passes.fusion.contraction import as_matrices
-from flashmem_tvm.passes.fusion.graph import Node, StageGraph
-from flashmem_tvm.passes.fusion.groups import Group, Steps
-from flashmem_tvm.tir.expr import (
+from flashmem_tvm.ir.expr import (
     Axis,
     analyzer_for,
     as_index,
@@ -38,8 +34,12 @@ from flashmem_tvm.tir.expr import (
     variables_in,
     volume,
 )
-from flashmem_tvm.tir.kernel import LANES, Kernel, Reduction
-from flashmem_tvm.tir.narrow import compute_dtype
+from flashmem_tvm.ir.kernel import LANES, Kernel, Reduction
+from flashmem_tvm.ir.narrow import compute_dtype
+from flashmem_tvm.passes.body import Body
+from flashmem_tvm.passes.fusion.contraction import as_matrices
+from flashmem_tvm.passes.fusion.graph import Node, StageGraph
+from flashmem_tvm.passes.fusion.groups import Group, Steps
 
 # Rows at least this long are padded to whole vectors; shorter ones would waste too much.
 _MIN_PADDED_ROW = 16

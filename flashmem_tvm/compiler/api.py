@@ -1,0 +1,115 @@
+"""`flashmem.compile`."""
+
+import dataclasses
+import operator
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from flashmem_tvm.compiler.options import Options
+from flashmem_tvm.compiler.stages import PackageBuilder, lower
+from flashmem_tvm.errors import Error
+from flashmem_tvm.frontends import Graph, load_model
+from flashmem_tvm.planner.adapt import Compiled, compile_for_profile, request_for
+from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.progress import Progress
+from flashmem_tvm.tuning.records import Records, model_key
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def compile(
+    model: Any,
+    output: str | os.PathLike[str],
+    *,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    max_length: int | None = None,
+    example_inputs: Any = None,
+    weights: str = "source",
+    activations: str = "fp32",
+    arithmetic: str = "fp32",
+    storage: str = "texture",
+    target: str = "gpu",
+    page_size: int | str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    budget: int | str | None = None,
+    goal: str = "cold",
+    progress: Progress | None = None,
+) -> None:
+    """Compile a model into the package `output`, which is replaced only if all goes well.
+
+    `shapes` fixes the input sizes that the model leaves open; a list of them gives an entry point
+    for each. `max_length` keeps an ONNX decoder's cache of that many tokens on the device.
+    `weights` is "source", "fp16", "int8" or "int4". `activations` and `arithmetic` are "fp32" or
+    "fp16", and `storage` is "texture" or "buffer". Smaller pages lower the smallest budget; larger
+    ones need fewer launches. `tuning` is a folder that `flashmem tune` wrote. `profile` is a file
+    that `flashmem profile` wrote, or an estimate's name; kernels are then adapted to that device,
+    and the package is planned for `budget` and `goal`, "cold" or "repeated". `progress` is called
+    with (step, done, total).
+    """
+    options = Options.parse(weights, storage, target, page_size, activations, arithmetic)
+    is_file = isinstance(model, str | os.PathLike) and os.path.exists(model)
+    if is_file and os.path.exists(output) and os.path.samefile(model, output):
+        raise Error(f"the output {output} is the model itself; choose another name, such as .fmem")
+    request = request_for(profile, budget, goal)
+    graphs = load_entries(model, shapes, example_inputs, max_length)
+    if request is None:
+        with atomic_write(output) as file:
+            compile_graphs(graphs, file, options, tuning, progress)
+        return
+
+    def build(file: BinaryIO, split: Collection[str]) -> Compiled:
+        own = dataclasses.replace(options, split_weights=frozenset(split))
+        return compile_graphs(graphs, file, own, tuning, progress)
+
+    compile_for_profile(build, output, request, progress)
+
+
+def load_entries(
+    model: Any,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    example_inputs: Any = None,
+    max_length: int | None = None,
+) -> dict[str, Graph]:
+    """A graph for each entry point, by its name."""
+    variants = [shapes] if isinstance(shapes, Mapping) else list(shapes or [{}])
+    entries = {_entry_name(each): each for each in variants}
+    if len(entries) == 1:
+        entries = {"main": variants[0]}
+    return {
+        name: load_model(model, each, example_inputs, max_length) for name, each in entries.items()
+    }
+
+
+def _entry_name(shapes: Shapes) -> str:
+    try:
+        sizes = (map(operator.index, shape) for shape in shapes.values())
+        return ",".join("x".join(map(str, each)) for each in sizes)
+    except (AttributeError, TypeError):
+        raise Error(
+            f"cannot read the shapes {shapes!r}; write them like {{'input_ids': (1, 128)}}"
+        ) from None
+
+
+def compile_graphs(
+    graphs: Mapping[str, Graph],
+    file: BinaryIO,
+    options: Options,
+    tuning: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> Compiled:
+    """A package with an entry for each graph. This is the part that `flashmem.transform` shares."""
+    options = dataclasses.replace(options, for_any_shape=len(graphs) > 1)
+    records = None if tuning is None else Records.find(Path(tuning))
+    if records is not None and options.page_bytes is None:
+        key = model_key(next(iter(graphs.values())), options)
+        options = dataclasses.replace(options, page_bytes=records.page_bytes(key))
+    settings = None if records is None else records.setting
+    builder, entries = PackageBuilder(file, progress), []
+    for name, graph in graphs.items():
+        entries.append(lower(graph, options, progress))
+        builder.add_entry(name, entries[-1], settings)
+    builder.finish()
+    return Compiled(entries, settings)

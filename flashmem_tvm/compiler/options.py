@@ -1,0 +1,70 @@
+"""The choices that shape a package, checked as the user gave them."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import TypeVar
+
+from flashmem_tvm.codegen.targets import Target, find_target
+from flashmem_tvm.errors import Error
+from flashmem_tvm.ir.kernel import PAGE_WIDTH_TEXELS
+from flashmem_tvm.package.program import ALIGNMENT_BYTES
+from flashmem_tvm.passes import Precision, Storage
+from flashmem_tvm.support.units import parse_size
+
+DEFAULT_PAGE_BYTES = 4 << 20
+_SMALLEST_TEXEL_BYTES = 4
+
+E = TypeVar("E", bound=Enum)
+
+
+class Floats(Enum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: Precision
+    storage: Storage
+    target: Target
+    page_bytes: int | None  # None leaves it to the tuning records, or to the default
+    half_activations: bool = False
+    # Set for a package with several entries, which then share their pages.
+    for_any_shape: bool = False
+    # Set by adaptive fusion: contractions with these weights lose their epilogue to a new kernel.
+    split_weights: frozenset[str] = frozenset()
+
+    @staticmethod
+    def parse(
+        weights: str = "source",
+        storage: str = "texture",
+        target: str = "gpu",
+        page_size: int | str | None = None,
+        activations: str = "fp32",
+        arithmetic: str = "fp32",
+    ) -> "Options":
+        found = find_target(target)
+        asked = DEFAULT_PAGE_BYTES if page_size is None else parse_size(page_size)
+        largest = found.max_image_height * PAGE_WIDTH_TEXELS * _SMALLEST_TEXEL_BYTES
+        if not ALIGNMENT_BYTES <= asked <= largest:
+            raise Error(
+                f"page size {page_size} is out of range for target {target}; "
+                f"choose from {ALIGNMENT_BYTES >> 10} KiB to {largest >> 20} MiB"
+            )
+        return Options(
+            _member(Precision, weights, "weights"),
+            _member(Storage, storage, "storage"),
+            replace(
+                found, half_arithmetic=_member(Floats, arithmetic, "arithmetic") is Floats.FP16
+            ),
+            None if page_size is None else asked - asked % ALIGNMENT_BYTES,
+            _member(Floats, activations, "activations") is Floats.FP16,
+        )
+
+
+def _member(kind: type[E], value: str, option: str) -> E:
+    try:
+        return kind(value)
+    except ValueError:
+        choices = ", ".join(member.value for member in kind)
+        raise Error(f"unknown {option} {value!r}; choose one of {choices}") from None

@@ -1,0 +1,1 @@
+"""What the stages share: the graph, weights, sizes, and views of TIR."""

@@ -1,0 +1,184 @@
+"""A kernel: what one launch computes, before it is scheduled."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import ir, s_tir, tirx
+
+from flashmem_tvm.ir.expr import (
+    Axis,
+    as_index,
+    cast,
+    dtype_of,
+    load,
+    map_loads,
+    new_buffer,
+    shape_of,
+    substitute,
+    variables_in,
+)
+from flashmem_tvm.ir.stage import Reducer, Stage, blocks_in, read_block, write_block
+
+LANES = 4  # the channels of a texel, and so the width of every vector access
+TEXTURE_SCOPE = "global.texture-weight"
+# A multiple of the 64 texels that phones want in a row, and a power of two for cheap addressing.
+PAGE_WIDTH_TEXELS = 256
+_TILE_COUNTS = "flashmem.tile_counts"
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """`result` is `value` reduced over `k`. Later reductions and the kernel's value may use it."""
+
+    result: ir.Var
+    reducer: Reducer
+    k: Axis
+    value: ir.Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """For every batch `b`, row `m` and column `n` where `predicate` holds: output[index] = value.
+
+    Buffers are flat, apart from a weight that is, or will be, cut into tiles. A load outside its
+    buffer gives an arbitrary value, so the expression must discard it. `tile_axes` are arguments
+    of each launch and say which tile it computes.
+    """
+
+    inputs: tuple[ir.Var, ...]
+    output: ir.Var
+    b: Axis
+    m: Axis
+    n: Axis
+    reductions: tuple[Reduction, ...]
+    index: ir.Expr
+    value: ir.Expr
+    predicate: ir.Expr | None = None
+    tile_axes: tuple[Axis, ...] = ()
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (self.b, self.m, self.n)
+
+    @property
+    def tiled_input(self) -> int | None:
+        """The position of the input that is not flat."""
+        return next((at for at, each in enumerate(self.inputs) if len(each.shape) > 1), None)
+
+    @property
+    def flops(self) -> int:
+        def columns(reduction: Reduction) -> int:
+            return self.n.extent if self.n.var in variables_in(reduction.value) else 1
+
+        steps = sum(2 * each.k.extent * columns(each) for each in self.reductions)
+        return self.b.extent * self.m.extent * (self.n.extent + steps)
+
+    def map_expressions(self, rewrite: Callable[[ir.Expr], ir.Expr]) -> "Kernel":
+        return dataclasses.replace(
+            self,
+            reductions=tuple(
+                dataclasses.replace(each, value=rewrite(each.value)) for each in self.reductions
+            ),
+            index=rewrite(self.index),
+            value=rewrite(self.value),
+            predicate=None if self.predicate is None else rewrite(self.predicate),
+        )
+
+    def with_input(
+        self, position: int, buffer: ir.Var, read: Callable[[list[ir.Expr]], ir.Expr]
+    ) -> "Kernel":
+        """Put `buffer` in the place of an input, and `read(indices)` in the place of its loads."""
+        old = self.inputs[position]
+        kernel = self.map_expressions(
+            lambda expr: map_loads(
+                expr, lambda at: read(list(at.indices)) if at.source.same_as(old) else at
+            )
+        )
+        inputs = (*self.inputs[:position], buffer, *self.inputs[position + 1 :])
+        return dataclasses.replace(kernel, inputs=inputs)
+
+    def with_input_type(self, position: int, dtype: str) -> "Kernel":
+        """Read a float32 input from a buffer that stores it as `dtype`."""
+        old = self.inputs[position]
+        if str(old.dtype) == dtype:
+            return self
+        new = new_buffer(old.name, shape_of(old), dtype)
+        return self.with_input(position, new, lambda at: cast(load(new, at), "float32"))
+
+
+def write_kernel(kernel: Kernel) -> tirx.PrimFunc:
+    """An ordinary PrimFunc of the inputs, the tile numbers and the output, with a block a stage."""
+    statements, partials = [], []
+    results: dict[ir.Var, ir.Expr] = {}
+
+    def block(stage: Stage) -> None:
+        # Every block needs variables of its own.
+        fresh = {a.var: Axis.new(a.var.name, a.size) for a in stage.axes + stage.reduce_axes}
+        renamed = {old: axis.var for old, axis in fresh.items()}
+        predicate = None if stage.predicate is None else substitute(stage.predicate, renamed)
+        statements.append(
+            write_block(
+                Stage(
+                    stage.output,
+                    tuple(substitute(index, renamed) for index in stage.index),
+                    substitute(substitute(stage.value, results), renamed),
+                    tuple(fresh[axis.var] for axis in stage.axes),
+                    tuple(fresh[axis.var] for axis in stage.reduce_axes),
+                    stage.reducer,
+                    predicate,
+                )
+            )
+        )
+
+    for each in kernel.reductions:
+        per_column = kernel.n.var in variables_in(substitute(each.value, results))
+        axes = kernel.axes if per_column else kernel.axes[:2]
+        partial = new_buffer(each.result.name, [a.extent for a in axes], dtype_of(each.value))
+        index = tuple(axis.var for axis in axes)
+        block(Stage(partial, index, each.value, axes, (each.k,), each.reducer))
+        partials.append(partial)
+        results[each.result] = load(partial, index)
+    block(
+        Stage(kernel.output, (kernel.index,), kernel.value, kernel.axes, (), None, kernel.predicate)
+    )
+
+    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*statements), alloc_buffers=partials)
+    parameters = [*kernel.inputs, *(axis.var for axis in kernel.tile_axes), kernel.output]
+    function = tirx.PrimFunc(parameters, s_tir.SBlockRealize([], True, root))
+    counts = [as_index(axis.extent) for axis in kernel.tile_axes]
+    return function.with_attr({"s_tir": True, "tirx.noalias": True, _TILE_COUNTS: counts})
+
+
+def read_kernel(function: tirx.PrimFunc) -> Kernel:
+    """The inverse of `write_kernel`."""
+    *earlier, last = (read_block(realize) for realize in blocks_in(function.body))
+    results = {stage.output: ir.Var(stage.output.name, dtype_of(stage.value)) for stage in earlier}
+
+    def value_of(stage: Stage) -> ir.Expr:
+        value = map_loads(stage.value, lambda at: results.get(at.source, at))
+        pairs = zip(stage.axes, last.axes, strict=False)
+        return substitute(value, {own.var: shared.var for own, shared in pairs})
+
+    reductions = tuple(
+        Reduction(results[stage.output], stage.reducer, stage.reduce_axes[0], value_of(stage))
+        for stage in earlier
+        if stage.reducer is not None
+    )
+    counts = [int(count) for count in function.attrs[_TILE_COUNTS]]
+    *parameters, output = function.params
+    inputs = tuple(parameters[: len(parameters) - len(counts)])
+    tile_axes = tuple(map(Axis, parameters[len(inputs) :], counts))
+    b, m, n = last.axes
+    return Kernel(
+        inputs,
+        output,
+        b,
+        m,
+        n,
+        reductions,
+        last.index[0],
+        value_of(last),
+        last.predicate,
+        tile_axes,
+    )

@@ -1,0 +1,1 @@
+"""From launches to an entry: the arena, the steps, and the calling convention."""

@@ -1,0 +1,1 @@
+"""Measuring a device, for the planner; see docs/planning.md."""

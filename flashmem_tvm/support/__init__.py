@@ -1,0 +1,1 @@
+"""What every stage needs and none owns: errors, units, atomic writes, progress."""

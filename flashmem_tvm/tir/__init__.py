@@ -1,1 +1,0 @@
-"""Views of TIR that passes and schedules share: expressions, stages and kernels."""

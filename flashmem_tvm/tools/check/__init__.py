@@ -1,0 +1,1 @@
+"""`flashmem check`: a package against its model's own runtime."""

@@ -1,0 +1,79 @@
+"""A package and the runtime as a folder that an app can build against, without Python or TVM."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from flashmem_tvm import runtime
+from flashmem_tvm.errors import Error
+from flashmem_tvm.runtime.toolchain import build, library
+from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.units import format_size
+
+# x86-64 code reaches only 2 GiB across a library, and the rest of the library needs some of that.
+_MAX_EMBEDDED_BYTES = 1792 << 20
+# The shipped files that every export has, by their place in it.
+_COMMON = {
+    "include/flashmem.h": "include/flashmem.h",
+    "lib/cmake/flashmem/flashmem-config.cmake": "export/flashmem-config.cmake",
+    "example/CMakeLists.txt": "export/example/CMakeLists.txt",
+    "example/run.c": "export/example/run.c",
+}
+
+
+def export(
+    package: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    embed: bool = False,
+    toolchain: str | None = None,
+) -> list[Path]:
+    """Writes the package, the runtime, its header, a CMake config and a C example to `folder`.
+
+    With `embed`, the package and the runtime are one library. `toolchain` builds for another
+    machine (see `runtime.toolchain`). Other files in the folder stay. Returns those written.
+    """
+    runtime.inspect(package)
+    package, folder = Path(package), Path(folder)
+    sources = {place: runtime.native_dir() / shipped for place, shipped in _COMMON.items()}
+    try:
+        with contextlib.ExitStack() as stack:
+            if embed:
+                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="flashmem-"))
+                sources |= _embed(package, toolchain, Path(scratch))
+            else:
+                sources[f"{package.stem}.fmem"] = package
+                sources["lib/libflashmem.so"] = library("flashmem", toolchain)
+            for place, source in sources.items():
+                (folder / place).parent.mkdir(parents=True, exist_ok=True)
+                with open(source, "rb") as original, atomic_write(folder / place) as copy:
+                    shutil.copyfileobj(original, copy)
+    except OSError as error:
+        raise Error(
+            f"cannot export to {folder}: {error.strerror}: {error.filename}; "
+            "choose a folder that is writable and has room"
+        ) from error
+    return sorted(folder / place for place in sources)
+
+
+def _embed(package: Path, toolchain: str | None, scratch: Path) -> dict[str, Path]:
+    """The model's library and its header, by their place in the export."""
+    if (size_bytes := package.stat().st_size) > _MAX_EMBEDDED_BYTES:
+        raise Error(
+            f"{package} has {format_size(size_bytes)} and a library holds at most "
+            f"{format_size(_MAX_EMBEDDED_BYTES)}; export it without --embed"
+        )
+    # Only this form of the file's name reaches the build.
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", package.stem))[:64] or "model"
+    project = runtime.native_dir() / "export"
+    (scratch / "package.fmem").symlink_to(package.absolute())
+    archive = library("flashmem_static", toolchain)
+    definitions = {"FLASHMEM_MODEL": name, "FLASHMEM_ARCHIVE": str(archive)}
+    build(project, "model", toolchain or os.environ.get("CXX") or "c++", scratch, definitions)
+    header = scratch / "header"
+    header.write_text((project / "embedded.h.in").read_text().replace("@MODEL@", name))
+    file_name = f"lib/libflashmem_{name}.so"
+    return {file_name: scratch / file_name, f"include/flashmem_{name}.h": header}

@@ -1,0 +1,113 @@
+"""Exported folders and model libraries, used from C with no Python and no TVM."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from flashmem_tvm import Error
+from flashmem_tvm.tools.export import export
+from tests.runtime.packages import write_chain
+from tests.runtime.test_library import foreign_needs, output_of
+from tests.runtime.test_reading import cached_fraction, evict
+from tests.tools.apps import build_example, run_example
+
+LIBRARY = "lib/libflashmem_mon_mod_le_v2.so"
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    path = tmp_path_factory.mktemp("large") / 'mon modèle "v2";.fmem'
+    return write_chain(path, layers=40, rows=4096)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory, chain, large):
+    """One folder with both kinds of export, moved after it was written."""
+    root = tmp_path_factory.mktemp("export")
+    export(chain.path, root / "first")
+    export(large.path, root / "first", embed=True)
+    return (root / "first").rename(root / "my app [1]")
+
+
+@pytest.fixture(scope="module")
+def programs(exported):
+    return build_example(exported)
+
+
+def test_the_example_runs_the_folders_package_within_its_budget(
+    exported, programs, chain, tmp_path
+):
+    command = [programs / "run", exported / "chain.fmem", "0.5"]
+    output, printed = run_example(command, chain.inputs, tmp_path)
+    assert output == chain.expected.tobytes()
+    assert int(re.search(r"(\d+) bytes at the peak", printed)[1]) <= 512 << 10 < chain.page_bytes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["0"], "input ids: int64, 160 bytes"),
+        (["64MB"], "a number of MiB"),
+        (["0.1"], "is too small for"),
+        (["0", "/dev/null", "/dev/null", "/dev/null"], "not its input's"),
+    ],
+)
+def test_the_example_explains_a_mistake(exported, programs, arguments, message):
+    command = [programs / "run", exported / "chain.fmem", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, message in done.stderr) == (1, True)
+
+
+def test_an_embedded_model_streams_from_its_librarys_file(exported, programs, large, tmp_path):
+    evict(exported / LIBRARY)
+    output, _ = run_example([programs / "run_mon_mod_le_v2", 4], large.inputs, tmp_path)
+    assert output == large.expected.tobytes()
+    # Loading the library's code reads ahead, but the package as a whole never enters memory.
+    assert cached_fraction(exported / LIBRARY) < 0.7
+
+
+def test_a_model_library_is_self_contained_and_adds_one_symbol(exported, large):
+    def symbols(name):
+        return set(output_of("nm", "-D", "--defined-only", "-j", exported / name).split())
+
+    assert symbols(LIBRARY) == symbols("lib/libflashmem.so") | {"flashmem_embedded_mon_mod_le_v2"}
+    assert foreign_needs(exported / LIBRARY) == []
+    alignments = re.findall(r"LOAD .* (0x\w+)\n", output_of("readelf", "-lW", exported / LIBRARY))
+    assert min(int(alignment, 16) for alignment in alignments) >= 16 << 10
+    assert (exported / LIBRARY).stat().st_size - large.path.stat().st_size < 500 << 10
+
+
+def test_a_library_that_moves_after_loading_still_finds_its_package(exported, large, tmp_path):
+    class Source(ctypes.Structure):
+        _fields_ = (
+            *(("struct_size", ctypes.c_size_t), ("path", ctypes.c_char_p)),
+            *(("memory", ctypes.c_void_p), ("offset", ctypes.c_uint64)),
+            *(("length", ctypes.c_uint64), ("rest", ctypes.c_uint64)),
+        )
+
+    library = ctypes.CDLL(shutil.copy(exported / LIBRARY, tmp_path))
+    moved = next(tmp_path.iterdir()).rename(tmp_path / "now here.so")
+    source = Source(ctypes.sizeof(Source))
+    library.flashmem_embedded_mon_mod_le_v2(ctypes.byref(source))
+    assert os.path.samefile(source.path, moved)
+    assert moved.read_bytes()[source.offset :][: source.length] == large.path.read_bytes()
+
+
+def test_a_failed_export_says_why_and_writes_nothing(tmp_path, tiny, monkeypatch):
+    folder = tmp_path / "out"
+    (tmp_path / "page.fmem").write_text("<html>" * 20)
+    with pytest.raises(Error, match="is not a FlashMem package"):
+        export(tmp_path / "page.fmem", folder)
+    for embed in (False, True):
+        with pytest.raises(Error, match="the toolchain no-such-compiler was not found"):
+            export(tiny.path, folder, embed=embed, toolchain="no-such-compiler")
+    monkeypatch.setattr("flashmem_tvm.tools.export._MAX_EMBEDDED_BYTES", 1000)
+    with pytest.raises(Error, match="export it without --embed"):
+        export(tiny.path, folder, embed=True)
+    assert not folder.exists()
+    with pytest.raises(Error, match=r"cannot export to .*Not a directory"):
+        export(tiny.path, tmp_path / "page.fmem")

@@ -21,7 +21,7 @@ from flashmem_tvm.passes import Precision, pipeline
 from flashmem_tvm.passes.body import Body, KernelCall, Weights, tensor_shape
 from flashmem_tvm.passes.pack_pages import read_pages, size_bytes
 from flashmem_tvm.passes.read_rows import Table
-from flashmem_tvm.schedules import rule_for, schedule
+from flashmem_tvm.schedules import Scheduled, rule_for, schedule
 from flashmem_tvm.schedules.rule import Rule, Setting
 from flashmem_tvm.support.parallel import in_parallel
 from flashmem_tvm.support.progress import Progress, track
@@ -103,13 +103,13 @@ class PackageBuilder:
         self._weight_bytes = 0
 
     def add_entry(self, name: str, lowered: Lowered, settings: Settings | None = None) -> None:
-        scheduled: dict[tvm.ir.GlobalVar, tuple[int, int]] = {}
+        scheduled: dict[tvm.ir.GlobalVar, tuple[Scheduled, int]] = {}
         distinct = {call.function: call.kernel for call in lowered.calls()}
         for function in track(list(distinct), "Generating kernels", self._progress):
             rule = rule_for(distinct[function], lowered.options.target)
             result = schedule(rule, (settings and settings(rule)) or rule.default())
             number = self._kernels.setdefault(result.code, len(self._kernels))
-            scheduled[function] = number, result.groups
+            scheduled[function] = result, number
         planned = plan_entry(
             lowered.module,
             lowered.weights,

@@ -1,11 +1,13 @@
 """A kernel: what one launch computes, before it is scheduled."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import ir, s_tir, tirx
 
+from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.expr import (
     Axis,
     as_index,
@@ -18,6 +20,8 @@ from flashmem_tvm.ir.expr import (
     substitute,
     variables_in,
 )
+from flashmem_tvm.ir.size_vars import sizes_in
+from flashmem_tvm.ir.sizes import Extent, Size
 from flashmem_tvm.ir.stage import Reducer, Stage, blocks_in, read_block, write_block
 
 LANES = 4  # the channels of a texel, and so the width of every vector access
@@ -25,6 +29,9 @@ TEXTURE_SCOPE = "global.texture-weight"
 # A multiple of the 64 texels that phones want in a row, and a power of two for cheap addressing.
 PAGE_WIDTH_TEXELS = 256
 _TILE_COUNTS = "flashmem.tile_counts"
+_SIZES = "flashmem.sizes"
+# Defaults are chosen for these shares of every variable's bound.
+_SAMPLE_DIVISORS = (4, 2, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +50,8 @@ class Kernel:
 
     Buffers are flat, apart from a weight that is, or will be, cut into tiles. A load outside its
     buffer gives an arbitrary value, so the expression must discard it. `tile_axes` are arguments
-    of each launch and say which tile it computes.
+    of each launch and say which tile it computes. Buffers have their bound's size, and what lies
+    in them beyond the live sizes is arbitrary too.
     """
 
     inputs: tuple[ir.Var, ...]
@@ -67,12 +75,29 @@ class Kernel:
         return next((at for at, each in enumerate(self.inputs) if len(each.shape) > 1), None)
 
     @property
-    def flops(self) -> int:
-        def columns(reduction: Reduction) -> int:
-            return self.n.extent if self.n.var in variables_in(reduction.value) else 1
+    def expressions(self) -> list[ir.Expr]:
+        tests = [] if self.predicate is None else [self.predicate]
+        return [*(each.value for each in self.reductions), self.value, self.index, *tests]
 
-        steps = sum(2 * each.k.extent * columns(each) for each in self.reductions)
-        return self.b.extent * self.m.extent * (self.n.extent + steps)
+    @functools.cached_property
+    def sizes(self) -> tuple[Size, ...]:
+        """What the size variables of its axes and expressions stand for, in order of first use."""
+        axes = (*self.axes, *(each.k for each in self.reductions))
+        parts = (*(as_index(axis.size) for axis in axes), *self.expressions)
+        return tuple(dict.fromkeys(size for each in parts for size in sizes_in(each).values()))
+
+    @property
+    def flops(self) -> int:
+        """At the bounds."""
+        return sizes.bound(self.live_flops)
+
+    @functools.cached_property
+    def live_flops(self) -> Extent:
+        def columns(reduction: Reduction) -> Extent:
+            return self.n.size if self.n.var in variables_in(reduction.value) else 1
+
+        steps = sum(2 * each.k.size * columns(each) for each in self.reductions)
+        return self.b.size * self.m.size * (self.n.size + steps)
 
     def map_expressions(self, rewrite: Callable[[ir.Expr], ir.Expr]) -> "Kernel":
         return dataclasses.replace(
@@ -105,6 +130,16 @@ class Kernel:
             return self
         new = new_buffer(old.name, shape_of(old), dtype)
         return self.with_input(position, new, lambda at: cast(load(new, at), "float32"))
+
+
+def samples(extents: Sequence[Extent]) -> list[tuple[int, ...]]:
+    """`extents` in runs from small to large, for choices that must serve every run."""
+    variables = [each for extent in extents for each in sizes.variables_of(extent)]
+    found = []
+    for divisor in _SAMPLE_DIVISORS if variables else (1,):
+        values = {each: max(each.low, -(-each.high // divisor)) for each in variables}
+        found.append(tuple(max(int(sizes.evaluate(each, values)), 1) for each in extents))
+    return found
 
 
 def write_kernel(kernel: Kernel) -> tirx.PrimFunc:
@@ -147,7 +182,10 @@ def write_kernel(kernel: Kernel) -> tirx.PrimFunc:
     parameters = [*kernel.inputs, *(axis.var for axis in kernel.tile_axes), kernel.output]
     function = tirx.PrimFunc(parameters, s_tir.SBlockRealize([], True, root))
     counts = [as_index(axis.extent) for axis in kernel.tile_axes]
-    return function.with_attr({"s_tir": True, "tirx.noalias": True, _TILE_COUNTS: counts})
+    attributes = {"s_tir": True, "tirx.noalias": True, _TILE_COUNTS: counts}
+    if kernel.sizes:  # TVM may take functions that differ only in free variables to be equal.
+        attributes[_SIZES] = [size.key for size in kernel.sizes]
+    return function.with_attr(attributes)
 
 
 def read_kernel(function: tirx.PrimFunc) -> Kernel:

@@ -79,7 +79,7 @@ def as_factor(size: Extent) -> ir.Expr:
     """For a kernel. A constant factor stays visible, so that alignment can be proved."""
     if not isinstance(size, Size):
         return tirx.const(int(size), "int32")
-    content = math.gcd(*size.terms.values()) * (-1 if next(iter(size.terms.values())) < 0 else 1)
+    content = math.gcd(*size.terms.values()) * (-1 if sizes.bound(size) <= 0 else 1)
     variable = variable_for(size // content)  # type: ignore[arg-type]
     return variable if content == 1 else variable * content
 

@@ -10,11 +10,10 @@ from tvm import ir
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.graph import GUARDS
-from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.lowering.arena import Lifetime, place_tensors
-from flashmem_tvm.lowering.traits import operator_class, traffic_bytes
+from flashmem_tvm.lowering.convention import Place, launch_of
 from flashmem_tvm.package import program
-from flashmem_tvm.package.program import Argument, ArgumentKind, Format
+from flashmem_tvm.package.program import ArgumentKind
 from flashmem_tvm.package.provenance import Layer
 from flashmem_tvm.passes.annotate_launches import FREE_PAGE, FREE_TENSOR, NEED_PAGE
 from flashmem_tvm.passes.body import (
@@ -28,6 +27,7 @@ from flashmem_tvm.passes.body import (
 from flashmem_tvm.passes.fusion import LAYER_LAYOUTS
 from flashmem_tvm.passes.pack_pages import read_pages
 from flashmem_tvm.passes.read_rows import READ_ROWS
+from flashmem_tvm.schedules import Scheduled
 
 _MAX_ARENA_BYTES = (1 << 31) - 1
 
@@ -56,9 +56,9 @@ def plan_entry(
     module: tvm.IRModule,
     weights: Weights,
     signature: Signature,
-    kernel_for: Callable[[KernelCall], tuple[int, int]],
+    kernel_for: Callable[[KernelCall], tuple[Scheduled, int]],
 ) -> PlannedEntry:
-    """`kernel_for` gives the number of a launch's kernel, and its work groups."""
+    """`kernel_for` gives a launch's scheduled kernel, and its number in the package."""
     body = Body(module, weights)
     calls: list[tuple[KernelCall, ir.Var, dict[int, int]]] = []
     visits: list[list[int]] = []
@@ -104,26 +104,16 @@ def plan_entry(
     pages = read_pages(module)
     page_of = {name: number for number, page in enumerate(pages) for name in page.offsets}
 
-    def arguments(tensor: ir.Var, visit_of: dict[int, int]) -> tuple[Argument, Argument]:
-        """A tensor's memory, and its offset there in vectors or, for a texture, in strips."""
-        unit = LANES * np.dtype(tensor_dtype(tensor)).itemsize
+    def place(tensor: ir.Var, visit_of: dict[int, int]) -> Place:
         if tensor in offsets:
             kind = ArgumentKind.STATE if storage[tensor] in state_starts else ArgumentKind.ARENA
-            memory, offset = Argument(kind), offsets[tensor]
-        else:
-            page = pages[page_of[tensor.name]]
-            memory = Argument(ArgumentKind.PAGE, visit_of[page_of[tensor.name]])
-            offset = page.offsets[tensor.name]
-            unit *= 1 if page.slot_class.format is Format.BUFFER else LANES
-        return memory, Argument(ArgumentKind.SCALAR, offset // unit)
+            return Place(kind, offsets[tensor])
+        page = page_of[tensor.name]
+        return Place(ArgumentKind.PAGE, pages[page].offsets[tensor.name], visit_of[page])
 
     def launch(call: KernelCall, result: ir.Var, visit_of: dict[int, int]) -> program.Launch:
-        buffers = (
-            each for tensor in (*call.inputs, result) for each in arguments(tensor, visit_of)
-        )
-        numbers = (Argument(ArgumentKind.SCALAR, number) for number in call.tile)
-        traits = operator_class(call.kernel), traffic_bytes(call.kernel)
-        return program.Launch(*kernel_for(call), call.kernel.flops, (*buffers, *numbers), *traits)
+        places = [place(tensor, visit_of) for tensor in (*call.inputs, result)]
+        return launch_of(*kernel_for(call), places, call.tile, int)
 
     def tensors(
         named: Sequence[tuple[str, tuple[int, ...]]], variables: Sequence[ir.Var]

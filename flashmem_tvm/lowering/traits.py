@@ -6,8 +6,9 @@ import math
 import numpy as np
 from tvm import ir, tirx
 
-from flashmem_tvm.ir.expr import loads_in, shape_of, variables_in
+from flashmem_tvm.ir.expr import live_volume, loads_in, shape_of, variables_in
 from flashmem_tvm.ir.kernel import Kernel
+from flashmem_tvm.ir.sizes import Extent, bound
 from flashmem_tvm.ir.stage import Reducer
 from flashmem_tvm.package.program import OperatorClass
 
@@ -26,16 +27,28 @@ def operator_class(kernel: Kernel) -> OperatorClass:
     return OperatorClass.CONTRACTION if is_product else OperatorClass.ROWS
 
 
-@functools.lru_cache(maxsize=64)
 def traffic_bytes(kernel: Kernel) -> int:
+    """At the bounds."""
+    return bound(live_traffic_bytes(kernel))
+
+
+@functools.lru_cache(maxsize=64)
+def live_traffic_bytes(kernel: Kernel) -> Extent:
     """The bytes that a launch reads and writes, if it touches each element once."""
     axes = (*kernel.axes, *(each.k for each in kernel.reductions))
-    touched: dict[ir.Var, int] = {}
+    touched: dict[ir.Var, Extent] = {}
     for expression in (kernel.value, *(each.value for each in kernel.reductions)):
         for at in loads_in(expression):
             used = set().union(*map(variables_in, at.indices))
-            elements = math.prod(axis.extent for axis in axes if axis.var in used)
+            elements = live_volume(axis for axis in axes if axis.var in used)
             touched[at.source] = touched.get(at.source, 0) + elements
-    sizes = [(buffer, min(count, math.prod(shape_of(buffer)))) for buffer, count in touched.items()]
-    sizes.append((kernel.output, math.prod(axis.extent for axis in kernel.axes)))
-    return sum(count * np.dtype(str(buffer.dtype)).itemsize for buffer, count in sizes)
+    counts = [(buffer, _distinct(count, buffer)) for buffer, count in touched.items()]
+    counts.append((kernel.output, live_volume(kernel.axes)))
+    return sum(count * np.dtype(str(buffer.dtype)).itemsize for buffer, count in counts)
+
+
+def _distinct(loads: Extent, buffer: ir.Var) -> Extent:
+    """Where loads overlap, as a convolution's do, they do so as often as at the bounds."""
+    most, size = bound(loads), math.prod(shape_of(buffer))
+    shared = math.gcd(most, size)
+    return loads if most <= size else loads * (size // shared) // (most // shared)

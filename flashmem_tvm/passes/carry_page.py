@@ -17,10 +17,11 @@ _TEXEL_BITS = 128
 _ELEMENTS = {Format.FLOAT32: "float32", Format.FLOAT16: "uint16", Format.UNORM8: "uint8"}
 
 
-def CarryPage(image: SlotClass) -> tvm.transform.Pass:
+def CarryPage(image: SlotClass, has_live_groups: bool = False) -> tvm.transform.Pass:
     """Takes scheduled functions that have a main loop.
 
-    Each gains three parameters: the page in a buffer, the texture, and the page's last texel.
+    Each gains two bindings, the page in a buffer and the texture, and a constant: the page's last
+    texel. One whose work groups follow the sizes gains their number as well.
     """
 
     @tirx.transform.prim_func_pass(opt_level=0, name="flashmem.CarryPage")
@@ -31,7 +32,8 @@ def CarryPage(image: SlotClass) -> tvm.transform.Pass:
         texture = ir.Var("texture", ir.PointerType(ir.PrimType("float32"), TEXTURE_SCOPE))
         last = ir.Var("last_texel", "int32")
         groups, items = function.body, function.body.body
-        all_items = int(groups.value) * int(items.value)
+        live = [ir.Var("groups", "int32")] * has_live_groups
+        all_items = (tirx.max(live[0], 1) if live else groups.value) * items.value
         own = groups.node.var * items.value + items.node.var
 
         def copy(step: ir.Expr) -> tirx.Stmt:
@@ -46,11 +48,13 @@ def CarryPage(image: SlotClass) -> tvm.transform.Pass:
 
         loop = main_loop(function)
         assert loop is not None
-        steps = ceil_div(image.capacity_bytes // image.format.texel_bytes, all_items)
+        texels = image.capacity_bytes // image.format.texel_bytes
+        steps = ceil_div(texels, int(groups.value) * int(items.value))
         # The loop is cut into stretches that each begin with their share of the steps.
         divisors = (n for n in range(1, int(loop.extent) + 1) if int(loop.extent) % n == 0)
         stretches = min(divisors, key=lambda count: (count * ceil_div(steps, count), -count))
-        share, length = ceil_div(steps, stretches), int(loop.extent) // stretches
+        share = tirx.truncdiv(texels - 1, all_items * stretches) + 1
+        length = int(loop.extent) // stretches
         stretch, step, turn = (ir.Var(name, "int32") for name in ("stretch", "step", "turn"))
         work = tirx.stmt_seq(tirx.Bind(loop.loop_var, stretch * length + turn), loop.body)
         copying = _loop(step, share, copy(stretch * share + step))
@@ -59,14 +63,15 @@ def CarryPage(image: SlotClass) -> tvm.transform.Pass:
         body = tirx.stmt_seq(*(new if each.same_as(loop) else each for each in _top(function)))
         for scope in (items, groups):
             body = tirx.AttrStmt(scope.node, scope.attr_key, scope.value, body)
-        parameters = [*function.params, page, texture, last]
+        bindings = [each for each in function.params if isinstance(each.ty, ir.PointerType)]
+        parameters = [*bindings, page, texture, *function.params[len(bindings) :], last, *live]
         return tirx.PrimFunc(parameters, body, function.ret_type, function.attrs)
 
     return carry_page
 
 
 def main_loop(function: tirx.PrimFunc) -> tirx.For | None:
-    """Of the loops that every work item runs, the one that does most."""
+    """Of the loops of fixed length that every work item runs, the one that does most."""
 
     def work(loop: tirx.For) -> int:
         stores: list[tirx.Stmt] = []
@@ -74,7 +79,8 @@ def main_loop(function: tirx.PrimFunc) -> tirx.For | None:
         return int(loop.extent) * len(stores)
 
     loops = (each for each in _top(function) if isinstance(each, tirx.For))
-    return max(loops, key=work, default=None)
+    fixed = (each for each in loops if isinstance(each.extent, tirx.IntImm))
+    return max(fixed, key=work, default=None)
 
 
 def _top(function: tirx.PrimFunc) -> list[tirx.Stmt]:
@@ -83,7 +89,7 @@ def _top(function: tirx.PrimFunc) -> list[tirx.Stmt]:
     return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
 
 
-def _loop(variable: ir.Var, extent: int, body: tirx.Stmt) -> tirx.For:
+def _loop(variable: ir.Var, extent: ir.Expr | int, body: tirx.Stmt) -> tirx.For:
     return tirx.For(variable, as_index(0), as_index(extent), tirx.ForKind.SERIAL, body)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +26,7 @@ from flashmem_tvm.ir.expr import (
     shape_of,
     substitute,
 )
-from flashmem_tvm.ir.kernel import LANES, Kernel
+from flashmem_tvm.ir.kernel import LANES, Kernel, samples
 from flashmem_tvm.ir.weights import Reader, Weight
 from flashmem_tvm.passes.body import Body, KernelCall, Weights, tensor_dtype
 from flashmem_tvm.passes.precision import (
@@ -47,6 +47,9 @@ _MIN_HALVED_ELEMENTS = 1 << 16
 # A launch with fewer results than this leaves a large GPU idle.
 _MIN_RESULTS = 1 << 16
 _TYPICAL_ROWS = 128
+# What a launch costs in multiplications on such a GPU, and a pass over partial sums in rows.
+_LAUNCH_PRODUCTS = 40_000_000
+_PASS_ROWS = 64
 
 Shape = tuple[int, int, int]
 
@@ -103,7 +106,9 @@ class _Cutter:
         if position is None:
             return self._body.emit_launch(self._body.add_kernel(kernel, f"{name}_"), operands)
         if operands[position] not in self._cuts:
-            rows = _TYPICAL_ROWS if self._for_any_shape else kernel.m.extent
+            rows = [
+                m for (m,) in samples([_TYPICAL_ROWS if self._for_any_shape else kernel.m.size])
+            ]
             self._cuts[operands[position]] = self._cut(operands[position], rows)
         cut = self._cuts[operands[position]]
         function = self._body.add_kernel(_tile_kernel(kernel, position, cut), f"{name}_")
@@ -126,7 +131,7 @@ class _Cutter:
             self._whole[operand] = self._body.add_weight(stored)
         return self._whole[operand]
 
-    def _cut(self, operand: ir.Expr, result_rows: int) -> _Cut:
+    def _cut(self, operand: ir.Expr, result_rows: Sequence[int]) -> _Cut:
         weight = self._body.weight(operand)
         assert weight is not None
         is_vocabulary = weight.shape in self._vocabularies
@@ -139,7 +144,7 @@ class _Cutter:
             dtype = f"uint{storage.bits}"
             row_step = math.lcm(2 * LANES, storage.group if storage.group < rows else 1)
         capacity = self._page_bytes * 8 // BITS[dtype]
-        shape = _tile_shape((batches, rows, columns), row_step, capacity, result_rows)
+        shape = _best_tile_shape((batches, rows, columns), row_step, capacity, result_rows)
         b, k, n = (ceil_div(whole, part) for whole, part in zip(weight.shape, shape, strict=True))
 
         def parts(place: Shape) -> Iterator[Weight]:
@@ -158,6 +163,21 @@ class _Cutter:
         places = [(batch, row, column) for batch, column, row in grid]
         tiles = {place: list(map(self._body.add_weight, parts(place))) for place in places}
         return _Cut(shape, (b, k, n), storage, tiles)
+
+
+def _best_tile_shape(
+    whole: Shape, row_step: int, capacity: int, result_rows: Sequence[int]
+) -> Shape:
+    """Of the shapes that suit each sample of the rows, the one that is least slow at its worst."""
+
+    def cost(shape: Shape, rows: int) -> float:
+        launches, (b, k, n) = math.prod(map(ceil_div, whole, shape)), shape
+        products = (k + _PASS_ROWS) * math.hypot(b * rows * n, _MIN_RESULTS)
+        return launches * (_LAUNCH_PRODUCTS + products)
+
+    shapes = [_tile_shape(whole, row_step, capacity, rows) for rows in result_rows]
+    least = {rows: min(cost(each, rows) for each in shapes) for rows in result_rows}
+    return min(shapes, key=lambda each: max(cost(each, rows) / least[rows] for rows in least))
 
 
 def _tile_shape(whole: Shape, row_step: int, capacity: int, result_rows: int) -> Shape:
@@ -212,7 +232,7 @@ def _tile_kernel(kernel: Kernel, position: int, cut: _Cut) -> Kernel:
     old = (kernel.b, reduction.k, kernel.n)
     # An axis that is not cut keeps its extent, although the tile may be padded beyond it.
     b, k, n = new = [
-        Axis.new(axis.var.name, size if count > 1 else axis.extent)
+        Axis.new(axis.var.name, size if count > 1 else axis.size)
         for axis, size, count in zip(old, cut.shape, cut.counts, strict=True)
     ]
     numbers = [Axis.new(f"tile_{a.var.name}", c) for a, c in zip(old, cut.counts, strict=True)]

@@ -4,8 +4,10 @@ Such a page is uploaded to a buffer, and an earlier launch copies it to one of t
 where its own launches then find it. The stored bytes stay as they are.
 """
 
+import bisect
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -13,13 +15,17 @@ import tvm
 
 from flashmem_tvm.codegen.opencl import generate
 from flashmem_tvm.compiler.stages import Lowered, Settings
+from flashmem_tvm.ir.sizes import Size
 from flashmem_tvm.lowering.default_plan import default_plan
 from flashmem_tvm.package.program import (
     Argument,
     ArgumentKind,
     Entry,
     Format,
+    Jump,
     Kernel,
+    Launch,
+    Launches,
     OperatorClass,
     Program,
     SlotClass,
@@ -38,7 +44,7 @@ _IMAGES_PER_CLASS = 2
 def rewrite_kernels(
     program: Program, entries: Sequence[Lowered], settings: Settings | None = None
 ) -> Program:
-    """A page changes route if it has a single visit, and a contraction before it can carry it."""
+    """A page changes route if it has a single visit, and a contraction in its block carries it."""
     rewriter = _Rewriter(program)
     rewritten = [
         rewriter.rewrite(entry, _schedules(lowered, settings))
@@ -61,11 +67,35 @@ def _schedules(lowered: Lowered, settings: Settings | None) -> Callable[[int], S
 
 
 def _carrier(plain: Scheduled, image: SlotClass) -> Kernel:
-    function = CarryPage(image)(tvm.IRModule({"main": plain.function}))["main"]
+    carry = CarryPage(image, has_live_groups=isinstance(plain.groups, Size))
+    function = carry(tvm.IRModule({"main": plain.function}))["main"]
     prefix = plain.code.name + CARRIER_MARK + image.format.name.lower()
     name, source = generate(function, plain.code.group_size, prefix)
     source = source.replace("write_imagef(", "WRITE_IMAGEF(")
     return dataclasses.replace(plain.code, name=name, source=source)
+
+
+def _block_starts(entry: Entry) -> list[int]:
+    """The launches that a run may reach without having made the one before."""
+    counts = (step.count if isinstance(step, Launches) else 0 for step in entry.steps)
+    firsts = [0, *itertools.accumulate(counts)]
+    jumps = [(at, step) for at, step in enumerate(entry.steps) if isinstance(step, Jump)]
+    return sorted({0, *(firsts[each] for at, jump in jumps for each in (at, jump.step))})
+
+
+def _carrying(launch: Launch, plain: Scheduled, visit: int, image: int, texels: int) -> Launch:
+    """With the arguments that `CarryPage` adds."""
+    count = len(plain.kernel.inputs) + 1
+    arguments = [
+        *launch.arguments[:count],
+        Argument(ArgumentKind.PAGE, visit),
+        Argument(ArgumentKind.SCRATCH, image),
+        *launch.arguments[count:],
+        Argument(ArgumentKind.SCALAR, texels - 1),
+    ]
+    if launch.live is not None and isinstance(plain.groups, Size):
+        arguments.append(Argument(ArgumentKind.TERM, launch.live.groups))
+    return dataclasses.replace(launch, arguments=tuple(arguments))
 
 
 class _Rewriter:
@@ -87,10 +117,14 @@ class _Rewriter:
             and main_loop(scheduled(number).function) is not None
             for number, launch in enumerate(launches)
         ]
+        starts = _block_starts(entry)
         for number, visit in enumerate(entry.visits):
             page = self._pages[visit.page]
             kind = list(self._classes)[page.slot_class]
-            at = next((n for n in reversed(range(visit.first_launch)) if can_carry[n]), None)
+            earlier = range(
+                starts[bisect.bisect(starts, visit.first_launch) - 1], visit.first_launch
+            )
+            at = next((n for n in reversed(earlier) if can_carry[n]), None)
             if kind.format is Format.BUFFER or self._visits[visit.page] > 1 or at is None:
                 continue
             if (image := self._free_image(page.slot_class, at, read_until)) is None:
@@ -102,15 +136,10 @@ class _Rewriter:
             self._pages[visit.page] = dataclasses.replace(page, slot_class=slot_class)
             if (key := (scheduled(at).code, kind)) not in self._carriers:
                 self._carriers[key] = _carrier(scheduled(at), kind)
+            texels = page.size_bytes // kind.format.texel_bytes
             launches[at] = dataclasses.replace(
-                launches[at],
+                _carrying(launches[at], scheduled(at), number, image, texels),
                 kernel=self._kernels.setdefault(self._carriers[key], len(self._kernels)),
-                arguments=(
-                    *launches[at].arguments,
-                    Argument(ArgumentKind.PAGE, number),
-                    Argument(ArgumentKind.SCRATCH, image),
-                    Argument(ArgumentKind.SCALAR, page.size_bytes // kind.format.texel_bytes - 1),
-                ),
                 traffic_bytes=launches[at].traffic_bytes + 2 * page.size_bytes,
             )
 

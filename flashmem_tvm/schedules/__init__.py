@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from flashmem_tvm.codegen.opencl import generate
 from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.ir.expr import substitute
 from flashmem_tvm.ir.kernel import Kernel
+from flashmem_tvm.ir.size_vars import sizes_in
+from flashmem_tvm.ir.sizes import Extent, Size
 from flashmem_tvm.package import program
 from flashmem_tvm.schedules.code import Code
 from flashmem_tvm.schedules.matmul import Matmul
@@ -21,11 +24,13 @@ RULES: tuple[type[Rule], ...] = (Matmul, Rows, Pointwise)
 
 @dataclass(frozen=True)
 class Scheduled:
-    """Its arguments are each input and then the output, with an offset each, then tile numbers."""
+    """`lowering.convention` says how to launch it. `sizes` are its last arguments."""
 
+    kernel: Kernel
     function: tirx.PrimFunc
     code: program.Kernel
-    groups: int
+    groups: Extent
+    sizes: tuple[Size, ...]
 
 
 def rule_for(kernel: Kernel, target: Target) -> Rule:
@@ -37,6 +42,12 @@ def schedule(rule: Rule, setting: Setting) -> Scheduled:
         code = Code(rule.kernel)
         rule.write(code, setting)
     function = builder.get()
+    if sizes := sizes_in(function.body):
+        # They are named by their places, so kernels that differ only in them share their code.
+        arguments = {each: ir.Var(f"size{at}", "int32") for at, each in enumerate(sizes)}
+        parameters = [*function.params, *arguments.values()]
+        body = substitute(function.body, arguments)
+        function = tirx.PrimFunc(parameters, body, function.ret_type, function.attrs)
     name, source = generate(function, code.group_size, rule.name)
     kernel = program.Kernel(name, source, code.group_size, code.local_bytes)
-    return Scheduled(function, kernel, code.groups)
+    return Scheduled(rule.kernel, function, kernel, code.groups, tuple(sizes.values()))

@@ -7,18 +7,29 @@ clamped. So a rule needs to know nothing about layouts, and no kernel can read o
 
 import contextlib
 import math
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tvm_ffi
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from flashmem_tvm.codegen.opencl import loop_name
-from flashmem_tvm.ir.expr import as_index, cast, ceil_div, dtype_of, shape_of, substitute
+from flashmem_tvm.ir.expr import (
+    as_index,
+    cast,
+    ceil_div,
+    dtype_of,
+    nodes_in,
+    shape_of,
+    substitute,
+    variables_in,
+)
 from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE, Kernel
+from flashmem_tvm.ir.size_vars import sizes_in
+from flashmem_tvm.ir.sizes import Extent, Size, bound
+from flashmem_tvm.schedules.indexing import WITH_SIZES, Indexing, is_about_indices
 
 Values = Mapping[ir.Var, ir.Expr | int]
 QUAD = f"float32x{LANES}"
@@ -56,7 +67,7 @@ class _Memory:
         pointee = ir.PrimType("float32" if self.is_texture else self.element)
         scope = TEXTURE_SCOPE if self.is_texture else "global"
         self.pointer = T.arg(name, ir.Var(name, ir.PointerType(pointee, scope)))
-        self.offset = T.arg(f"{name}_at", ir.Var(f"{name}_at", "int32"))
+        self.offset = ir.Var(f"{name}_at", "int32")
 
     def declare(self) -> None:
         if not self.is_texture:
@@ -89,61 +100,52 @@ class _Memory:
             T.buffer_store(self.scalars, cast(values[0], self.element), [at])
 
 
-class Code:
-    """For an `IRBuilder`'s function. Arguments: each buffer and its offset, then tile numbers."""
+class Code(Indexing):
+    """For an `IRBuilder`'s function, whose arguments are as `lowering.convention` passes them."""
 
     def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
         self.kernel = kernel
-        self.groups = self.group_size = self.local_bytes = 0
-        self._analyzer = sym.Analyzer()
-        self._known: ChainMap[tvm_ffi.StructuralKey, ir.Var] = ChainMap()
+        self.groups: Extent = 0
+        self.group_size = self.local_bytes = 0
         self._memory = {each: _Memory(each, f"x{at}") for at, each in enumerate(kernel.inputs)}
         self._memory[kernel.output] = _Memory(kernel.output, "y")
+        for memory in self._memory.values():
+            T.arg(memory.offset.name, memory.offset)
         self._numbers = [T.arg(a.var.name, ir.Var(a.var.name, "int32")) for a in kernel.tile_axes]
         self._tile: dict[ir.Var, ir.Expr] = {}
 
     @contextlib.contextmanager
-    def launch(self, groups: int, group_size: int) -> Iterator[tuple[ir.Var, ir.Var]]:
-        """Yields the number of the work group, and of the work item within it."""
+    def launch(self, groups: Extent, group_size: int) -> Iterator[tuple[ir.Var, ir.Var]]:
+        """Yields the number of the work group, and of the work item within it.
+
+        One group runs even if `groups` is 0, and must then store nothing.
+        """
         self.groups, self.group_size = groups, group_size
         with (
-            T.launch_thread("blockIdx.x", groups) as group,
+            T.launch_thread("blockIdx.x", most := max(bound(groups), 1)) as group,
             T.launch_thread("threadIdx.x", group_size) as item,
         ):
             for memory in self._memory.values():
                 memory.declare()
             for axis, number in zip(self.kernel.tile_axes, self._numbers, strict=True):
                 self._tile[axis.var] = self.clamped("tile", number, axis.extent)
-            yield self._ranged("group", group, groups), self._ranged("item", item, group_size)
-
-    def clamped(self, name: str, value: ir.Expr, extent: int) -> ir.Expr:
-        """A variable that holds `value`, or the nearest number in [0, extent)."""
-        value = self._clamp(self._analyzer.simplify(as_index(value)), extent)
-        extent = min(extent, self._bounds(value)[1] + 1)
-        if extent == 1:
-            return as_index(0)
-        return (
-            value if isinstance(value, tirx.IntImm | ir.Var) else self._ranged(name, value, extent)
-        )
-
-    def index(self, name: str, value: ir.Expr) -> ir.Expr:
-        """A variable that holds `value`, which is not negative."""
-        return self.clamped(name, value, self._bounds(self._analyzer.simplify(value))[1] + 1)
+            yield self._ranged("group", group, most), self._ranged("item", item, group_size)
 
     @contextlib.contextmanager
-    def loop(self, extent: int, unroll: int | None = None) -> Iterator[ir.Expr]:
+    def loop(self, extent: Extent, unroll: int | None = None) -> Iterator[ir.Expr]:
         """`unroll` limits the copies of the body that the driver makes, and then must compile."""
         if extent == 1:
             yield as_index(0)
             return
-        with self._scope(), T.serial(extent) as step:
+        with self._scope(), T.serial(self._argument(extent)) as step:
             IRBuilder.name(loop_name(unroll), step)
-            self._analyzer.bind(step, ir.Range(0, extent))
+            self._declare(step, 0, max(bound(extent), 1) - 1)
             yield step
 
-    def steps(self, extent: int, max_unrolled: int) -> Iterator[ir.Expr]:
-        """A loop as an iterator, written out in full when it is short."""
-        if extent <= max_unrolled:
+    def steps(self, extent: Extent, max_unrolled: int) -> Iterator[ir.Expr]:
+        """A loop as an iterator, written out in full when it is fixed and short."""
+        if not isinstance(extent, Size) and extent <= max_unrolled:
             yield from map(as_index, range(extent))
         else:
             with self.loop(extent) as step:
@@ -151,7 +153,7 @@ class Code:
 
     @contextlib.contextmanager
     def when(self, condition: ir.Expr) -> Iterator[None]:
-        condition = self._analyzer.simplify(condition)
+        condition = self.simplify(condition)
         if isinstance(condition, tirx.IntImm) and condition.value:
             yield
             return
@@ -182,7 +184,15 @@ class Code:
 
     def evaluate(self, expr: ir.Expr, values: Values) -> ir.Expr:
         """One of the kernel's expressions, with `values` for its variables."""
-        return self._lower(substitute(expr, {**self._tile, **values}))
+        return self._lower(self._without_sizes(substitute(expr, {**self._tile, **values})))
+
+    def prepare(self, expressions: Iterable[ir.Expr], values: Values) -> None:
+        """Do here the arithmetic with sizes that needs only `values`, and not where it is used."""
+        known = {**self._tile, **values}
+        for expr in filter(sizes_in, expressions):
+            for node in nodes_in(expr, WITH_SIZES):
+                if (own := sizes_in(node)) and variables_in(node) <= {*known, *own}:
+                    self._without_sizes(substitute(node, known))
 
     def lower_operation(self, expr: ir.Expr) -> ir.Expr:
         """One operation, on operands that have been evaluated already."""
@@ -194,8 +204,8 @@ class Code:
         return expr
 
     def choose(self, condition: ir.Expr, yes: ir.Expr, no: ir.Expr) -> ir.Expr:
-        if _is_about_indices(condition):
-            condition = self._analyzer.simplify(condition)
+        if is_about_indices(condition):
+            condition = self.simplify(condition)
             if isinstance(condition, tirx.IntImm):
                 return yes if condition.value else no
             condition = self._once(condition, "holds")  # The lanes of a vector often share it.
@@ -204,11 +214,13 @@ class Code:
     def store(self, elements: Sequence[Values], inside: ir.Expr) -> None:
         """Compute and store up to four neighbours along `n`, where `inside` holds."""
         kernel, memory = self.kernel, self._memory[self.kernel.output]
-        exists = kernel.n.var < kernel.n.extent
+        exists = kernel.n.var < as_index(kernel.n.size)
+        if isinstance(kernel.n.size, Size) and kernel.n.size % LANES == 0:
+            exists = kernel.n.var // LANES < as_index(kernel.n.size // LANES)
         if kernel.predicate is not None:
             exists = tirx.all(exists, kernel.predicate)
         indices, conditions = (
-            [self._analyzer.simplify(substitute(each, {**self._tile, **at})) for at in elements]
+            [self.simplify(substitute(each, {**self._tile, **at})) for at in elements]
             for each in (kernel.index, exists)
         )
         vector = self._vector_of(indices[0]) if len(elements) == LANES else None
@@ -232,34 +244,6 @@ class Code:
                 with self.when(conditions[lane]):
                     memory.write(indices[lane], [self.evaluate(kernel.value, elements[lane])])
 
-    @contextlib.contextmanager
-    def _scope(self) -> Iterator[None]:
-        self._known = self._known.new_child()
-        yield
-        self._known = self._known.parents
-
-    def _ranged(self, name: str, value: ir.Expr, extent: int) -> ir.Var:
-        variable = self._once(value, name)
-        if not self._analyzer.const_int_bound_is_bound(variable):
-            self._analyzer.bind(variable, ir.Range(0, extent))
-        return variable
-
-    def _bounds(self, index: ir.Expr) -> tuple[int, int]:
-        bound = self._analyzer.const_int_bound(index)
-        return bound.min_value, bound.max_value
-
-    def _clamp(self, index: ir.Expr, extent: int) -> ir.Expr:
-        low, high = self._bounds(index)
-        index = index if low >= 0 else tirx.max(index, 0)
-        return index if high < extent else tirx.min(index, extent - 1)
-
-    def _once(self, value: ir.Expr, name: str = "v") -> ir.Var:
-        """A variable for a value that cannot change, shared by all who ask within its scope."""
-        key = tvm_ffi.StructuralKey(value)
-        if key not in self._known:
-            self._known[key] = T.bind(value, var=ir.Var(name, value.ty))
-        return self._known[key]
-
     def _vector_of(self, index: ir.Expr) -> tuple[ir.Expr, int] | None:
         """The aligned vector that `index` lies in and its lane there, if that never varies."""
         modular = self._analyzer.modular_set(index)
@@ -281,7 +265,7 @@ class Code:
                     return mutator.mutate(node.true_value if condition.value else node.false_value)
                 yes, no = mutator.mutate(node.true_value), mutator.mutate(node.false_value)
                 return self.choose(condition, yes, no)
-            if isinstance(node, (*_COMPARISONS, tirx.And, tirx.Or)) and _is_about_indices(node):
+            if isinstance(node, (*_COMPARISONS, tirx.And, tirx.Or)) and is_about_indices(node):
                 return self._analyzer.simplify(node)
             if isinstance(node, tirx.Cast):
                 dtype = "float32" if dtype_of(node) == "float16" else dtype_of(node)
@@ -304,7 +288,7 @@ class Code:
         return tvm_ffi.structural_mutate(expr, [((*kinds, *logic, *_WRAPPING, *_FLOORED), visit)])
 
     def _lower_index(self, index: ir.Expr) -> ir.Expr:
-        return index if _is_about_indices(index) else self._lower(index)
+        return index if is_about_indices(index) else self._lower(index)
 
     def _call(self, call: ir.Call) -> ir.Expr:
         name = call.op.name.rpartition(".")[2]
@@ -342,17 +326,6 @@ class Code:
             at = self._clamp(vector[0], ceil_div(memory.size, LANES))
             value = lane_of(self._once(memory.read(at, is_vector=True), "quad"), vector[1])
         return tirx.NE(value, tirx.const(0, "uint8")) if memory.dtype == "bool" else value
-
-
-def _is_about_indices(expr: ir.Expr) -> bool:
-    """Whether `expr` is integer arithmetic on indices alone, which is safe to simplify."""
-    stop = tvm_ffi.structural.VisitInterrupt
-    kinds = (ir.TensorLoad, ir.Call, tirx.Cast, tirx.FloatImm, tirx.Shuffle, tirx.Select)
-    callbacks = [
-        (kinds, lambda _: stop()),
-        (ir.Var, lambda variable: None if dtype_of(variable) == "int32" else stop()),
-    ]
-    return tvm_ffi.structural_walk(expr, callbacks, order="pre") is None
 
 
 def _exact_float(value: float) -> ir.Expr:

@@ -9,6 +9,8 @@ GPU. With `staged`, the group loads its operands into local memory together, a r
 import functools
 import itertools
 import math
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,7 +19,9 @@ from tvm import ir, tirx
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir.expr import (
     Axis,
+    Simplifier,
     analyzer_for,
+    as_index,
     cast,
     ceil_div,
     dtype_of,
@@ -26,7 +30,9 @@ from flashmem_tvm.ir.expr import (
     substitute,
     variables_in,
 )
-from flashmem_tvm.ir.kernel import LANES, Kernel
+from flashmem_tvm.ir.kernel import LANES, Kernel, samples
+from flashmem_tvm.ir.size_vars import sizes_in
+from flashmem_tvm.ir.sizes import Size, bound
 from flashmem_tvm.ir.stage import Reducer
 from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
 from flashmem_tvm.schedules.matmul_cost import Problem, Sizes, Tiling, estimate
@@ -35,7 +41,7 @@ from flashmem_tvm.schedules.rule import Rule, Setting
 _ZERO = tirx.const(0, "float32")
 _HALF_QUAD = f"float16x{LANES}"
 # Finding one weighs thousands of tilings, and kernels often differ only in their epilogue.
-_DEFAULTS: dict[tuple[Problem, Target], Setting] = {}
+_DEFAULTS: dict[tuple[Sizes, tuple[Problem, ...], Target], Setting] = {}
 
 
 class Matmul(Rule):
@@ -70,17 +76,28 @@ class Matmul(Rule):
         return kernel.b.extent, kernel.m.extent, kernel.n.extent, kernel.reductions[0].k.extent
 
     @functools.cached_property
-    def _problem(self) -> Problem:
+    def _problems(self) -> tuple[Problem, ...]:
+        """One for each sample of the sizes."""
         left, k = self.kernel.reductions[0].value.a, self.kernel.reductions[0].k
         quad = Axis.new("quad", ceil_div(k.extent, LANES))
-        analyzer = analyzer_for([*self.kernel.axes, *self.kernel.tile_axes, quad])
+        axes = [*self.kernel.axes, *self.kernel.tile_axes, quad]
 
         def is_adjacent(index: ir.Expr) -> bool:
             first, second = (substitute(index, {k.var: quad.var * LANES + at}) for at in (0, 1))
-            return bool(analyzer.can_prove_equal(first + 1, second))
+            if sizes_in(index):
+                step = Simplifier(axes).simplify(second - first)
+                return isinstance(step, tirx.IntImm) and step.value == 1
+            return bool(analyzer_for(axes).can_prove_equal(first + 1, second))
 
         is_scattered = not all(is_adjacent(at.indices[0]) for at in loads_in(left))
-        return Problem(self._sizes, bool(nodes_in(left, tirx.Select)) + is_scattered)
+        gathering = bool(nodes_in(left, tirx.Select)) + is_scattered
+        extents = [axis.size for axis in (*self.kernel.axes, k)]
+        return tuple(Problem((b, m, n, k), gathering) for b, m, n, k in samples(extents))
+
+    @functools.cached_property
+    def _best_estimates(self) -> list[float]:
+        tilings = [Tiling(**each) for each in self.settings()]
+        return [min(estimate(t, each, self.target) for t in tilings) for each in self._problems]
 
     def fits(self, setting: Setting) -> bool:
         tiling = Tiling(**setting)
@@ -90,29 +107,33 @@ class Matmul(Rule):
         return [vars(each).copy() for each in _tilings(self.target) if each.suits(self._sizes)]
 
     def default(self) -> Setting:
-        key = self._problem, self.target
+        key = self._sizes, self._problems, self.target
         if key not in _DEFAULTS:
             _DEFAULTS[key] = min(self.settings(), key=self.estimate)
         return _DEFAULTS[key]
 
     def estimate(self, setting: Setting) -> float:
-        return estimate(Tiling(**setting), self._problem, self.target)
+        """With sizes, the worst ratio over their samples to the best estimate there."""
+        times = [estimate(Tiling(**setting), each, self.target) for each in self._problems]
+        return (
+            times[0] if len(times) == 1 else max(map(operator.truediv, times, self._best_estimates))
+        )
 
     def write(self, code: Code, setting: Setting) -> None:
-        _, m, n, _ = sizes = self._sizes
+        batches, m, n = (axis.size for axis in self.kernel.axes)
         tiling = Tiling(**setting)
         groups_m, groups_n = ceil_div(m, tiling.group_rows), ceil_div(n, LANES * tiling.group_quads)
-        with code.launch(sizes[0] * groups_m * groups_n, tiling.items) as (group, item):
+        with code.launch(batches * groups_m * groups_n, tiling.items) as (group, item):
             # Neighbouring groups share the larger operand, and sweep the smaller.
-            if m > n:
-                group_m, group_n = group // groups_n % groups_m, group % groups_n
+            if bound(m) > bound(n):
+                b, group_m, group_n = code.digits(group, [batches, groups_m, groups_n])
             else:
-                group_m, group_n = group % groups_m, group // groups_m % groups_n
+                b, group_n, group_m = code.digits(group, [batches, groups_n, groups_m])
             local_quads = tiling.local_quads(self.target)
             _Group(
                 code,
                 tiling,
-                b=code.index("b", group // (groups_m * groups_n)),
+                b=code.index("b", b),
                 first_row=code.index("group_m", group_m) * tiling.group_rows,
                 first_quad=code.index("group_n", group_n) * tiling.group_quads,
                 item=item,
@@ -143,7 +164,7 @@ class _Group:
     def write(self) -> None:
         code, tiling = self.code, self.tiling
         self.reduction = code.kernel.reductions[0]
-        self.k_quads = ceil_div(self.reduction.k.extent, LANES)
+        self.k_quads = ceil_div(self.reduction.k.size, LANES)
         self.item_n = code.index("item_n", self.item % tiling.items_n)
         self.item_m = code.index("item_m", self.item // tiling.items_n % tiling.items_m)
         self.item_k = code.index("item_k", self.item // tiling.plane)
@@ -163,35 +184,55 @@ class _Group:
             self._finish_own()
 
     def _row(self, within: ir.Expr) -> ir.Expr:
-        return self.code.clamped("m", self.first_row + within, self.code.kernel.m.extent)
+        return self.code.clamped("m", self.first_row + within, self.code.kernel.m.size)
 
     def _quad(self, within: ir.Expr) -> ir.Expr:
-        quads = ceil_div(self.code.kernel.n.extent, LANES)
+        quads = ceil_div(self.code.kernel.n.size, LANES)
         return self.code.clamped("n_quad", self.first_quad + within, quads)
 
-    def _term(
-        self, factor: ir.Expr, at: dict[ir.Var, ir.Expr], k_quad: ir.Expr, step: int
-    ) -> ir.Expr:
-        """A factor at one step of the reduction, or 0 beyond its end."""
-        code, k = self.code, self.reduction.k
-        inside = code.clamped("k_quad", k_quad, self.k_quads)
-        values = at | {code.kernel.b.var: self.b, k.var: inside * LANES + step}
-        return code.choose(k_quad * LANES + step < k.extent, code.evaluate(factor, values), _ZERO)
+    def _operand_places(
+        self, rows: Iterable[ir.Expr], quads: Iterable[ir.Expr]
+    ) -> tuple[list[ir.Expr], list[ir.Expr]]:
+        """The rows and quads that an item loads, with their share of the addressing done."""
+        kernel, product = self.code.kernel, self.reduction.value
+        rows, quads = list(map(self._row, rows)), list(map(self._quad, quads))
+        for m in rows:
+            self.code.prepare([product.a], {kernel.b.var: self.b, kernel.m.var: m})
+        for quad, lane in itertools.product(quads, range(LANES)):
+            self.code.prepare(
+                [product.b], {kernel.b.var: self.b, kernel.n.var: quad * LANES + lane}
+            )
+        return rows, quads
 
-    def _left(self, m: ir.Expr, k_quad: ir.Expr) -> ir.Expr:
+    def _masked(self, term: ir.Expr, k_quad: ir.Expr, step: int) -> ir.Expr:
+        """0 beyond the end of the reduction. Both factors need it: either may be NaN there."""
+        inside = k_quad * LANES + step < as_index(self.reduction.k.size)
+        return self.code.choose(inside, term, _ZERO)
+
+    def _term(
+        self, factor: ir.Expr, at: dict[ir.Var, ir.Expr], k_quad: ir.Expr, step: int, mask: bool
+    ) -> ir.Expr:
+        """A factor at one step of the reduction."""
+        code, k = self.code, self.reduction.k
+        inside = code.clamped("k_quad", k_quad, bound(self.k_quads))
+        term = code.evaluate(factor, at | {code.kernel.b.var: self.b, k.var: inside * LANES + step})
+        return self._masked(term, k_quad, step) if mask else term
+
+    def _left(self, m: ir.Expr, k_quad: ir.Expr, mask: bool) -> ir.Expr:
         """Four steps of one row, as a vector."""
         at, factor = {self.code.kernel.m.var: m}, self.reduction.value.a
-        return self.code.let(
-            pack([self._term(factor, at, k_quad, i) for i in range(LANES)]), "left"
-        )
+        terms = [self._term(factor, at, k_quad, step, mask) for step in range(LANES)]
+        return self.code.let(pack(terms), "left")
 
-    def _right(self, n_quad: ir.Expr, k_quad: ir.Expr) -> list[ir.Expr]:
+    def _right(self, n_quad: ir.Expr, k_quad: ir.Expr, mask: bool) -> list[ir.Expr]:
         """Four steps of four columns, as a vector a step."""
         factor, n = self.reduction.value.b, self.code.kernel.n.var
         columns = [{n: n_quad * LANES + lane} for lane in range(LANES)]
         return [
-            self.code.let(pack([self._term(factor, at, k_quad, step) for at in columns]), "right")
-            for step in range(LANES)
+            self.code.let(
+                pack([self._term(factor, at, k_quad, i, mask) for at in columns]), "right"
+            )
+            for i in range(LANES)
         ]
 
     def _as_sum(self, quad: ir.Expr) -> ir.Expr:
@@ -207,25 +248,29 @@ class _Group:
 
     def _sum_direct(self) -> None:
         code, tiling = self.code, self.tiling
-        rows = [self._row(at * tiling.items_m + self.item_m) for at in range(tiling.rows)]
-        quads = [self._quad(at * tiling.items_n + self.item_n) for at in range(tiling.quads)]
+        rows, quads = self._operand_places(
+            (at * tiling.items_m + self.item_m for at in range(tiling.rows)),
+            (at * tiling.items_n + self.item_n for at in range(tiling.quads)),
+        )
 
-        def operands(k_quad: ir.Expr) -> tuple[list[ir.Expr], list[list[ir.Expr]]]:
-            return [self._left(m, k_quad) for m in rows], [self._right(n, k_quad) for n in quads]
+        def operands(k_quad: ir.Expr, mask: bool) -> tuple[list[ir.Expr], list[list[ir.Expr]]]:
+            lefts = [self._left(m, k_quad, mask) for m in rows]
+            return lefts, [self._right(n, k_quad, mask) for n in quads]
 
         # Whole rounds need no test for the end of the reduction.
-        rounds = self.reduction.k.extent // (LANES * tiling.round_quads)
-        if rounds:
+        rounds = self.reduction.k.size // (LANES * tiling.round_quads)
+        if bound(rounds):
             with code.loop(rounds, unroll=1) as number:
                 start = code.index("k_round", number * tiling.items_k + self.item_k) * tiling.depth
-                for each in [operands(start + at) for at in range(tiling.depth)]:
+                for each in [operands(start + at, mask=False) for at in range(tiling.depth)]:
                     self._multiply(*each)
         done = rounds * tiling.round_quads
-        if done < self.k_quads:
+        if done != self.k_quads:
             with code.loop(ceil_div(self.k_quads - done, tiling.items_k), unroll=1) as number:
-                k_quad = done + number * tiling.items_k + self.item_k
-                with code.when(k_quad < self.k_quads):
-                    self._multiply(*operands(code.clamped("k_quad", k_quad, self.k_quads)))
+                k_quad = as_index(done) + number * tiling.items_k + self.item_k
+                with code.when(k_quad < as_index(self.k_quads)):
+                    k_quad = code.clamped("k_quad", k_quad, bound(self.k_quads))
+                    self._multiply(*operands(k_quad, mask=True))
 
     def _sum_staged(self) -> None:
         """Local memory holds the left operand as [k quad][row], then the right as [step][quad]."""
@@ -238,8 +283,11 @@ class _Group:
             [at * tiling.items + self.item for at in range(ceil_div(count, tiling.items))]
             for count in (lefts, rights)
         )
-        rows = [self._row(job // tiling.round_quads) for job in left_jobs]
-        quads = [self._quad(job % tiling.group_quads) for job in right_jobs]
+        rows, quads = self._operand_places(
+            (job // tiling.round_quads for job in left_jobs),
+            (job % tiling.group_quads for job in right_jobs),
+        )
+        is_fixed = not isinstance(self.reduction.k.size, Size)
         fetched = code.private(len(left_jobs) + LANES * len(right_jobs))
 
         def left_at(k_quad: ir.Expr, row: ir.Expr) -> ir.Expr:
@@ -252,14 +300,33 @@ class _Group:
         def fetch(first: ir.Expr) -> None:
             for at, (job, m) in enumerate(zip(left_jobs, rows, strict=True)):
                 with code.when(job < lefts):
-                    code.set(fetched, at, self._left(m, first + job % tiling.round_quads))
+                    code.set(fetched, at, self._left(m, first + job % tiling.round_quads, is_fixed))
             for at, (job, n) in enumerate(zip(right_jobs, quads, strict=True)):
                 with code.when(job < rights):
                     k_quad = first + job // tiling.group_quads % tiling.round_quads
-                    for step, vector in enumerate(self._right(n, k_quad)):
+                    for step, vector in enumerate(self._right(n, k_quad, is_fixed)):
                         code.set(fetched, len(left_jobs) + at * LANES + step, vector)
 
-        def publish() -> None:
+        def mask_last(number: ir.Expr) -> None:
+            """A run's length is tested in the one round that it ends in, after the loads arrive."""
+            first = number * tiling.round_quads
+            with code.when(
+                number >= as_index(self.reduction.k.size // (LANES * tiling.round_quads))
+            ):
+                for at, job in enumerate(left_jobs):
+                    k_quad, left = first + job % tiling.round_quads, code.let(fetched[at], "left")
+                    terms = [self._masked(lane_of(left, i), k_quad, i) for i in range(LANES)]
+                    code.set(fetched, at, pack(terms))
+                for (at, job), step in itertools.product(enumerate(right_jobs), range(LANES)):
+                    k_quad = first + job // tiling.group_quads % tiling.round_quads
+                    place = len(left_jobs) + at * LANES + step
+                    right = code.let(fetched[place], "right")
+                    terms = [self._masked(lane_of(right, i), k_quad, step) for i in range(LANES)]
+                    code.set(fetched, place, pack(terms))
+
+        def publish(number: ir.Expr) -> None:
+            if not is_fixed:
+                mask_last(number)
             for at, job in enumerate(left_jobs):
                 with code.when(job < lefts):
                     place = left_at(job % tiling.round_quads, job // tiling.round_quads)
@@ -287,21 +354,21 @@ class _Group:
                 )
 
         rounds = ceil_div(self.k_quads, tiling.round_quads)
-        if rounds == 1:
-            fetch(tirx.const(0, "int32"))
-            publish()
+        if bound(rounds) == 1:
+            fetch(as_index(0))
+            publish(as_index(0))
             code.barrier()
             multiply()
             code.barrier()
             return
         # One turn more than there are rounds, so that the code that fetches stands only once.
         with code.loop(rounds + 1, unroll=1) as number:
-            with code.when(number < rounds):
-                fetch(code.clamped("next", number, rounds) * tiling.round_quads)
+            with code.when(number < as_index(rounds)):
+                fetch(code.clamped("next", number, bound(rounds)) * tiling.round_quads)
             with code.when(number > 0):
                 multiply()
             code.barrier()
-            publish()
+            publish(number)
             code.barrier()
 
     def _finish_own(self) -> None:
@@ -360,7 +427,9 @@ class _Group:
             for lane in range(LANES)
         ]
         inside = tirx.all(
-            self.first_row + row < kernel.m.extent,
-            self.first_quad + quad < ceil_div(kernel.n.extent, LANES),
+            self.first_row + row < as_index(kernel.m.size),
+            self.first_quad + quad < as_index(ceil_div(kernel.n.size, LANES)),
         )
+        if isinstance(kernel.b.size, Size):
+            inside = tirx.all(inside, as_index(kernel.b.size) > 0)
         self.code.store(elements, inside)

@@ -8,10 +8,11 @@ from typing import ClassVar
 
 from tvm import ir
 
-from flashmem_tvm.ir.expr import ceil_div, dtype_of
-from flashmem_tvm.ir.kernel import LANES, Kernel
+from flashmem_tvm.ir.expr import as_index, ceil_div, dtype_of
+from flashmem_tvm.ir.kernel import LANES, Kernel, samples
+from flashmem_tvm.ir.sizes import bound
 from flashmem_tvm.schedules.code import Code, Values
-from flashmem_tvm.schedules.rule import Rule, Setting
+from flashmem_tvm.schedules.rule import Rule, Setting, typical
 
 # A 3x3 window is written out, so that its offsets and most of its bounds tests are constants.
 _MAX_UNROLLED = 9
@@ -33,42 +34,44 @@ class Pointwise(Rule):
 
     def default(self) -> Setting:
         kernel = self.kernel
-        quads = kernel.b.extent * kernel.m.extent * ceil_div(kernel.n.extent, LANES)
+        b, m, n = typical(samples([axis.size for axis in kernel.axes]))
+        quads = b * m * ceil_div(n, LANES)
         shares_texels = kernel.tiled_input is not None and quads >= 2 * self.target.busy_items
         return {
             "items": min(128, self.target.max_group_size),
-            "rows": 2 if shares_texels and kernel.m.extent > 1 else 1,
+            "rows": 2 if shares_texels and m > 1 else 1,
         }
 
     def write(self, code: Code, setting: Setting) -> None:
         kernel, rows = self.kernel, setting["rows"]
-        quads, blocks = ceil_div(kernel.n.extent, LANES), ceil_div(kernel.m.extent, rows)
-        total, lanes = kernel.b.extent * blocks * quads, min(LANES, kernel.n.extent)
+        quads, blocks = ceil_div(kernel.n.size, LANES), ceil_div(kernel.m.size, rows)
+        total, lanes = kernel.b.size * blocks * quads, min(LANES, kernel.n.extent)
         with code.launch(ceil_div(total, setting["items"]), setting["items"]) as (group, item):
             number = group * setting["items"] + item
-            with code.when(number < total):
-                number = code.clamped("number", number, total)
-                b = code.index("b", number // (blocks * quads))
-                block = code.index("block", number // quads % blocks)
-                quad = code.index("quad", number % quads)
+            with code.when(number < as_index(total)):
+                number = code.clamped("number", number, bound(total))
+                digits = code.digits(number, [kernel.b.size, blocks, quads])
+                b, block, quad = map(code.index, ("b", "block", "quad"), digits)
                 elements: list[dict[ir.Var, ir.Expr]] = []
                 for row in range(rows):
-                    m = code.clamped("m", block * rows + row, kernel.m.extent)
+                    m = block if rows == 1 else code.clamped("m", block * rows + row, kernel.m.size)
                     place = {kernel.b.var: b, kernel.m.var: m}
                     elements += [place | {kernel.n.var: quad * LANES + i} for i in range(lanes)]
                 self._reduce(code, elements)
                 for row in range(rows):
                     own: list[Values] = list(elements[row * lanes : (row + 1) * lanes])
-                    code.store(own, block * rows + row < kernel.m.extent)
+                    code.store(own, block * rows + row < as_index(kernel.m.size))
 
     def _reduce(self, code: Code, elements: list[dict[ir.Var, ir.Expr]]) -> None:
         """Adds each reduction's result to the values of each element."""
         for each in self.kernel.reductions:
+            for element in elements:
+                code.prepare([each.value], element)
             dtype = dtype_of(each.value)
             results = code.private(len(elements), dtype)
             for at in range(len(elements)):
                 code.set(results, at, each.reducer.identity(dtype))
-            for k in code.steps(each.k.extent, _MAX_UNROLLED):
+            for k in code.steps(each.k.size, _MAX_UNROLLED):
                 for at, element in enumerate(elements):
                     term = code.evaluate(each.value, element | {each.k.var: k})
                     code.set(

@@ -8,10 +8,11 @@ from typing import ClassVar
 
 from tvm import ir, tirx
 
-from flashmem_tvm.ir.expr import ceil_div, dtype_of, variables_in
-from flashmem_tvm.ir.kernel import LANES, Kernel, Reduction
+from flashmem_tvm.ir.expr import as_index, ceil_div, dtype_of, variables_in
+from flashmem_tvm.ir.kernel import LANES, Kernel, Reduction, samples
+from flashmem_tvm.ir.sizes import Extent, bound
 from flashmem_tvm.schedules.code import Code
-from flashmem_tvm.schedules.rule import Rule, Setting, power_of_two_above
+from flashmem_tvm.schedules.rule import Rule, Setting, power_of_two_above, typical
 
 _MAX_UNROLLED = 3
 # How many partial results one work item combines between two barriers.
@@ -36,53 +37,53 @@ class Rows(Rule):
         return team <= items <= self.target.max_group_size and team < 2 * self._quads()
 
     def default(self) -> Setting:
-        rows = self.kernel.b.extent * self.kernel.m.extent
+        kernel = self.kernel
+        axes = (*kernel.axes, *(each.k for each in kernel.reductions))
+        b, m, *lengths = typical(samples([axis.size for axis in axes]))
+        quads = ceil_div(max(lengths), LANES)
         # Few rows need the widest teams to fill the device; many do better with fewer barriers.
-        per_item = 1 if rows * self._quads() <= self.target.busy_items else _MAX_UNROLLED
-        team = min(
-            power_of_two_above(ceil_div(self._quads(), per_item)), self.target.max_group_size
-        )
+        per_item = 1 if b * m * quads <= self.target.busy_items else _MAX_UNROLLED
+        team = min(power_of_two_above(ceil_div(quads, per_item)), self.target.max_group_size)
         return {"team": team, "items": max(team, 64)}
 
     def write(self, code: Code, setting: Setting) -> None:
         kernel, team, items = self.kernel, setting["team"], setting["items"]
-        rows = kernel.b.extent * kernel.m.extent
+        rows = kernel.b.size * kernel.m.size
         with code.launch(ceil_div(rows, items // team), items) as (group, item):
             number = group * (items // team) + item // team
             row, member = code.clamped("row", number, rows), code.index("member", item % team)
-            values = {
-                kernel.b.var: code.index("b", row // kernel.m.extent),
-                kernel.m.var: code.index("m", row % kernel.m.extent),
-            }
+            b, m = map(code.index, "bm", code.digits(row, [kernel.b.size, kernel.m.size]))
+            values = {kernel.b.var: b, kernel.m.var: m}
+            code.prepare(kernel.expressions, values)
             for each in kernel.reductions:
                 partial = _own_share(code, each, values, member, team)
                 values[each.result] = _across_team(code, each, partial, item, team)
-            quads = ceil_div(kernel.n.extent, LANES)
+            quads = ceil_div(kernel.n.size, LANES)
             for step in code.steps(ceil_div(quads, team), _MAX_UNROLLED):
                 quad = _quad(code, step, member, team, quads)
                 lanes = range(min(LANES, kernel.n.extent))
                 elements = [values | {kernel.n.var: quad * LANES + lane} for lane in lanes]
-                code.store(elements, tirx.all(number < rows, step * team + member < quads))
+                inside = number < as_index(rows), step * team + member < as_index(quads)
+                code.store(elements, tirx.all(*inside))
 
 
-def _quad(code: Code, step: ir.Expr, member: ir.Expr, team: int, quads: int) -> ir.Expr:
-    return code.clamped("quad", step * team + member, quads)
+def _quad(code: Code, step: ir.Expr, member: ir.Expr, team: int, quads: Extent) -> ir.Expr:
+    return code.clamped("quad", step * team + member, bound(quads))
 
 
 def _own_share(
     code: Code, reduction: Reduction, values: dict[ir.Var, ir.Expr], member: ir.Expr, team: int
 ) -> ir.Expr:
-    dtype, length = dtype_of(reduction.value), reduction.k.extent
+    dtype, length = dtype_of(reduction.value), reduction.k.size
     identity, quads = reduction.reducer.identity(dtype), ceil_div(length, LANES)
     partial = code.private(1, dtype)
     code.set(partial, 0, identity)
     for step in code.steps(ceil_div(quads, team), _MAX_UNROLLED):
         quad, terms = _quad(code, step, member, team, quads), []
-        for lane in range(min(LANES, length)):
+        for lane in range(min(LANES, bound(length))):
             term = code.evaluate(reduction.value, values | {reduction.k.var: quad * LANES + lane})
-            terms.append(
-                code.choose((step * team + member) * LANES + lane < length, term, identity)
-            )
+            inside = (step * team + member) * LANES + lane < as_index(length)
+            terms.append(code.choose(inside, term, identity))
         code.set(
             partial, 0, _combined(code, reduction, [_combined(code, reduction, terms), partial[0]])
         )

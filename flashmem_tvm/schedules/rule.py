@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from flashmem_tvm.codegen.targets import Target
@@ -66,10 +66,16 @@ class Rule(ABC):
                 [str(each) for each in expressions],
             )
         )
+        text += "".join(size.key for size in kernel.sizes)
         return f"{self.name}-{sizes}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
     @abstractmethod
     def write(self, code: Code, setting: Setting) -> None: ...
+
+
+def typical(samples: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """For a knob that grows with the sizes, this sample's choice is the least wrong at worst."""
+    return samples[len(samples) // 2]
 
 
 def power_of_two_above(number: int) -> int:

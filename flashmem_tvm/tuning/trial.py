@@ -1,10 +1,11 @@
 """Timing settings of one kernel on a device. This runs in a worker process, which may be killed."""
 
+import dataclasses
 import math
 import os
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,10 +14,12 @@ from tvm import ir, tirx
 
 from flashmem_tvm.codegen.opencl import prelude
 from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.expr import round_up, shape_of
-from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE, Kernel, read_kernel
+from flashmem_tvm.ir.kernel import TEXTURE_SCOPE, read_kernel
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.lowering.arena import ALIGNMENT_BYTES
+from flashmem_tvm.lowering.convention import Place, launch_of
 from flashmem_tvm.package import program
 from flashmem_tvm.package.file import Writer
 from flashmem_tvm.package.program import Argument, ArgumentKind
@@ -24,6 +27,9 @@ from flashmem_tvm.passes.pack_pages import PageLayout, slot_class_for
 from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.schedules import Scheduled, rule_for, schedule
 from flashmem_tvm.schedules.rule import Setting
+
+# A value for each variable of a run.
+Values = Mapping[sizes.Variable, int]
 
 _REPEATS = 9
 # Settings differ only in the order of their sums.
@@ -51,7 +57,7 @@ def measure(
         os.environ["FLASHMEM_CACHE_DIR"] = folder
         path = Path(folder, "trial.fmem")
         with open(path, "wb") as file:
-            inputs = _write_trial(file, kernel, target, candidates, arrays)
+            inputs = write_trial(file, target, [(each, {}) for each in candidates], arrays)
         with pool.load(path, timeout_s=timeout_s) as model:
             expected, times = model.run(inputs, entry="0")["y"], []
             for number in range(1, len(candidates)):
@@ -75,22 +81,22 @@ def _agrees(result: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     return bool(np.allclose(result, expected, rtol=0, atol=tolerance * scale, equal_nan=True))
 
 
-def _write_trial(
+def write_trial(
     file: BinaryIO,
-    kernel: Kernel,
     target: Target,
-    candidates: list[Scheduled],
+    trials: Sequence[tuple[Scheduled, Values]],
     arrays: list[np.ndarray],
+    repeats: int = _REPEATS,
 ) -> dict[str, np.ndarray]:
-    """A package with an entry for each candidate, and its inputs.
+    """A package with an entry for each trial of one kernel, and its inputs.
 
     The output is an input too, since a tile writes only part of it.
     """
-    writer = Writer(file)
+    writer, kernel = Writer(file), trials[0][0].kernel
     pages: list[program.Page] = []
     classes: list[program.SlotClass] = []
     tensors: list[program.Tensor] = []
-    arguments: list[Argument] = []
+    places: list[Place] = []
     inputs, arena_bytes = {}, 0
     for number, (buffer, array) in enumerate(
         zip((*kernel.inputs, kernel.output), arrays, strict=True)
@@ -101,30 +107,26 @@ def _write_trial(
                 weight, True, round_up(array.nbytes, program.ALIGNMENT_BYTES)
             )
             layout = PageLayout(slot_class, array.nbytes, {"tile": 0})
-            arguments += [Argument(ArgumentKind.PAGE, len(pages)), Argument(ArgumentKind.SCALAR, 0)]
+            places.append(Place(ArgumentKind.PAGE, 0, len(pages)))
             pages.append(writer.add_page(len(classes), layout.assemble({"tile": weight})))
             classes.append(slot_class)
             continue
         inputs[f"x{number}"] = array
         tensors.append(program.Tensor(f"x{number}", array.dtype.name, array.shape, arena_bytes))
-        offset = arena_bytes // (LANES * array.itemsize)
-        arguments += [Argument(ArgumentKind.ARENA), Argument(ArgumentKind.SCALAR, offset)]
+        places.append(Place(ArgumentKind.ARENA, arena_bytes))
         arena_bytes += round_up(array.nbytes, ALIGNMENT_BYTES)
-    arguments += [Argument(ArgumentKind.SCALAR, axis.extent - 1) for axis in kernel.tile_axes]
+    tile = [axis.extent - 1 for axis in kernel.tile_axes]
     output = program.Tensor("y", tensors[-1].dtype, tensors[-1].shape, tensors[-1].arena_offset)
-    kernels = list(dict.fromkeys(each.code for each in candidates))
-    visits = tuple(program.Visit(page, 0, _REPEATS - 1) for page in range(len(pages)))
+    kernels = list(dict.fromkeys(each.code for each, _ in trials))
+    visits = tuple(program.Visit(page, 0, repeats - 1) for page in range(len(pages)))
 
-    def entry(number: int, each: Scheduled) -> program.Entry:
-        launch = program.Launch(
-            kernels.index(each.code), each.groups, kernel.flops, tuple(arguments)
-        )
-        launches = (launch,) * _REPEATS
+    def entry(number: int, each: Scheduled, at: Values) -> program.Entry:
+        launches = (_launch_at(each, kernels.index(each.code), places, tile, at),) * repeats
         return program.Entry(
             str(number), arena_bytes, tuple(tensors), (output,), (), (), visits, launches
         )
 
-    entries = tuple(entry(number, each) for number, each in enumerate(candidates))
+    entries = tuple(entry(number, *each) for number, each in enumerate(trials))
     plan = program.Plan(0, tuple(range(len(pages))))
     writer.finish(
         program.Program(
@@ -142,3 +144,16 @@ def _write_trial(
         )
     )
     return inputs
+
+
+def _launch_at(
+    scheduled: Scheduled, number: int, places: list[Place], tile: list[int], at: Values
+) -> program.Launch:
+    """A trial has one set of sizes, so each term is its own value."""
+    launch = launch_of(scheduled, number, places, tile, lambda size: int(sizes.evaluate(size, at)))
+    arguments = tuple(
+        Argument(ArgumentKind.SCALAR, each.value) if each.kind is ArgumentKind.TERM else each
+        for each in launch.arguments
+    )
+    groups = launch.groups if launch.live is None else max(launch.live.groups, 1)
+    return dataclasses.replace(launch, groups=groups, arguments=arguments, live=None)

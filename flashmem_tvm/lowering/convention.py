@@ -1,0 +1,60 @@
+"""The calling convention: from a scheduled kernel and the places of its operands to a launch.
+
+The bindings come first: the memory of each input, and then of the output. The constants follow:
+each of those operands' offsets, the tile numbers, and the sizes. An offset counts vectors in a
+buffer, and strips in a texture.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE
+from flashmem_tvm.ir.sizes import Extent, bound, is_fixed
+from flashmem_tvm.lowering.traits import live_traffic_bytes, operator_class, traffic_bytes
+from flashmem_tvm.package.program import Argument, ArgumentKind, Launch, Live
+from flashmem_tvm.schedules import Scheduled
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an operand lies: in the ARENA, in the STATE, or in the PAGE of a visit."""
+
+    memory: ArgumentKind
+    offset_bytes: int
+    visit: int = 0
+
+
+def launch_of(
+    scheduled: Scheduled,
+    number: int,
+    places: Sequence[Place],
+    tile: Sequence[int],
+    term_for: Callable[[Extent], int],
+) -> Launch:
+    """`number` is the kernel's in the package, and `places` has each input's and the output's.
+
+    `term_for` gives the number of a term with a size's value, which may be a constant. It is not
+    called for a kernel of fixed sizes.
+    """
+    kernel = scheduled.kernel
+    offsets = []
+    for buffer, place in zip((*kernel.inputs, kernel.output), places, strict=True):
+        elements = LANES * LANES if buffer.scope() == TEXTURE_SCOPE else LANES
+        offsets.append(place.offset_bytes // (elements * np.dtype(str(buffer.dtype)).itemsize))
+    arguments = (
+        *(Argument(place.memory, place.visit) for place in places),
+        *(Argument(ArgumentKind.SCALAR, each) for each in (*offsets, *tile)),
+        *(Argument(ArgumentKind.TERM, term_for(size)) for size in scheduled.sizes),
+    )
+    figures = scheduled.groups, kernel.live_flops, live_traffic_bytes(kernel)
+    return Launch(
+        number,
+        max(bound(scheduled.groups), 1),
+        kernel.flops,
+        arguments,
+        operator_class(kernel),
+        traffic_bytes(kernel),
+        None if is_fixed(figures) else Live(*map(term_for, figures)),
+    )

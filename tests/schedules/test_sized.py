@@ -1,0 +1,61 @@
+"""Kernels follow the sizes of a run."""
+
+import re
+
+import pytest
+import tvm
+from tvm import relax
+
+from flashmem_tvm.codegen.targets import TARGETS
+from flashmem_tvm.ir import sizes
+from flashmem_tvm.ir.kernel import write_kernel
+from flashmem_tvm.lowering.traits import live_traffic_bytes, traffic_bytes
+from flashmem_tvm.schedules import RULES, rule_for, schedule
+from tests.schedules import sized
+from tests.schedules.test_rules import under_oclgrind
+
+
+def scheduled(case, **knobs):
+    rule = rule_for(case.kernel, TARGETS["gpu"])
+    return schedule(rule, {**rule.default(), **knobs})
+
+
+def test_every_rule_is_right_and_clean_at_ragged_live_sizes(tmp_path):
+    printed, complaints = under_oclgrind("-m", "tests.schedules.sized", tmp_path)
+    assert complaints == ""
+    assert all(f"Oclgrind Simulator {rule.name}" in printed for rule in RULES)
+
+
+def test_divisions_too_large_for_a_reciprocal_are_right(tmp_path):
+    case = sized.large_transpose()
+    assert "mul_hi" not in scheduled(case).code.source
+    sized.check(case, tmp_path, sized.live_sizes(case.kernel)[:2])
+
+
+def test_kernels_that_differ_in_their_variables_stay_apart_but_share_code():
+    one, again, other = (sized.product(sized.size(name, 1, 9), 8, 8) for name in "aab")
+    builder = relax.BlockBuilder(tvm.IRModule())
+    functions = [builder.add_func(write_kernel(each.kernel), "f") for each in (one, again, other)]
+    assert functions[0] == functions[1] != functions[2]
+    assert scheduled(one).code == scheduled(other).code
+    assert scheduled(one).sizes != scheduled(other).sizes
+
+
+@pytest.mark.parametrize("staged", [0, 1])
+def test_a_convolution_divides_by_its_width_before_its_loop_and_loads_vectors(staged):
+    source = scheduled(sized.convolution(56, 64, 64, low=7), staged=staged).code.source
+    before, _, after = source.partition("for (")
+    loop = after[: after.index("\n  }")]
+    assert "mul_hi" in before
+    assert not re.search(r"mul_hi|[/%] \(*size", loop)
+    assert not re.search(r"x0\[", loop)
+
+
+def test_work_is_in_proportion_to_the_live_sizes():
+    rows = sizes.Variable("rows", 1, 512)
+    case = sized.product(sizes.of(rows), 64, 64)
+    figures = scheduled(case).groups, case.kernel.live_flops, live_traffic_bytes(case.kernel)
+    quarter, whole = ([sizes.evaluate(each, {rows: at}) for each in figures] for at in (128, 512))
+    assert whole[0] == 4 * quarter[0]
+    assert quarter[1:] == [2 * 128 * 64 * (2 * 64 + 1), 4 * 2 * (2 * 128 * 64 + 64 * 64)]
+    assert whole[1:] == [case.kernel.flops, traffic_bytes(case.kernel)]

@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--no-expected", action="store_true", help="do not run onnxruntime")
     parser.add_argument("--cache", action="store_true", help="add past and present tensors")
     parser.add_argument("--open-batch", action="store_true", help="leave the batch to --shape")
+    parser.add_argument("--open-sizes", action="store_true", help="leave lengths to --shape")
     args = parser.parse_args()
     for name in args.names:
         start = time.perf_counter()

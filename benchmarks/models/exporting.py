@@ -20,6 +20,8 @@ _OPSET = 17
 # Protobuf's limit is 2 GiB, and the exporter may store a tied table twice.
 _SINGLE_FILE_BYTES = 1_700_000_000
 _ALIGNMENT = 4096
+# By the number of axes: tokens, and images.
+_OPEN_SIZES = {2: {1: "sequence"}, 4: {2: "height", 3: "width"}}
 
 
 def build(
@@ -50,12 +52,18 @@ def export(
     pretrained: bool = False,
     expected: bool = True,
     open_batch: bool = False,
+    open_sizes: bool = False,
 ) -> Path:
     """Writes NAME.onnx, NAME.inputs.npz and NAME.expected.npz, and returns the first."""
     out.mkdir(parents=True, exist_ok=True)
     path = out / f"{name}.onnx"
     model, inputs = build(name, tiny, pretrained)
-    axes = {key: {0: "batch"} for key in inputs} if open_batch else None
+    axes = {
+        key: ({0: "batch"} if open_batch else {})
+        | (_OPEN_SIZES.get(x.ndim, {}) if open_sizes else {})
+        for key, x in inputs.items()
+    }
+    axes = axes if any(axes.values()) else None
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         if dynamo or sum(p.nbytes for p in model.parameters()) <= _SINGLE_FILE_BYTES:
             torch.onnx.export(

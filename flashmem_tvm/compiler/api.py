@@ -1,29 +1,30 @@
 """`flashmem.compile`."""
 
 import dataclasses
-import operator
+import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from flashmem_tvm.compiler.options import Options
-from flashmem_tvm.compiler.stages import PackageBuilder, lower
+from flashmem_tvm.compiler.packaging import Compiled, PackageBuilder
+from flashmem_tvm.compiler.stages import lower
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph, load_model
-from flashmem_tvm.planner.adapt import Compiled, compile_for_profile, request_for
+from flashmem_tvm.frontends.shapes import Given, checked_shape, size_text
 from flashmem_tvm.support.atomic import atomic_write
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.tuning.records import Records, model_key
-
-Shapes = Mapping[str, Sequence[int]]
 
 
 def compile(
     model: Any,
     output: str | os.PathLike[str],
     *,
-    shapes: Shapes | Sequence[Shapes] | None = None,
+    shapes: Given | Sequence[Given] | None = None,
+    values: Mapping[str, Any] | None = None,
+    max_extent: int | None = None,
     max_length: int | None = None,
     example_inputs: Any = None,
     weights: str = "source",
@@ -40,8 +41,10 @@ def compile(
 ) -> None:
     """Compile a model into the package `output`, which is replaced only if all goes well.
 
-    `shapes` fixes the input sizes that the model leaves open; a list of them gives an entry point
-    for each. `max_length` keeps an ONNX decoder's cache of that many tokens on the device.
+    `shapes` gives a number or a `range` for each input size that the model leaves open; a list of
+    them gives an entry point for each. `values` makes inputs constants. `max_extent` bounds a size
+    that depends on values and has no bound of its own. `max_length` keeps an ONNX decoder's cache
+    of that many tokens on the device.
     `weights` is "source", "fp16", "int8" or "int4". `activations` and `arithmetic` are "fp32" or
     "fp16", and `storage` is "texture" or "buffer". Smaller pages lower the smallest budget; larger
     ones need fewer launches. `tuning` is a folder that `flashmem tune` wrote. `profile` is a file
@@ -53,12 +56,30 @@ def compile(
     is_file = isinstance(model, str | os.PathLike) and os.path.exists(model)
     if is_file and os.path.exists(output) and os.path.samefile(model, output):
         raise Error(f"the output {output} is the model itself; choose another name, such as .fmem")
-    request = request_for(profile, budget, goal)
-    graphs = load_entries(model, shapes, example_inputs, max_length)
-    if request is None:
+    if profile is None and (budget is not None or goal != "cold"):
+        raise Error(
+            "a budget and a goal are for planning, which needs a profile too; without one, "
+            "give the budget when you load the package"
+        )
+    load = functools.partial(
+        load_entries,
+        model,
+        shapes,
+        example_inputs,
+        max_length,
+        values=values,
+        max_extent=max_extent,
+    )
+    if profile is None:
+        graphs = load()
         with atomic_write(output) as file:
             compile_graphs(graphs, file, options, tuning, progress)
         return
+
+    # Only a compile for a profile needs the planner.
+    from flashmem_tvm.planner.adapt import compile_for_profile, request_for
+
+    request, graphs = request_for(profile, budget, goal), load()
 
     def build(file: BinaryIO, split: Collection[str]) -> Compiled:
         own = dataclasses.replace(options, split_weights=frozenset(split))
@@ -69,9 +90,12 @@ def compile(
 
 def load_entries(
     model: Any,
-    shapes: Shapes | Sequence[Shapes] | None = None,
+    shapes: Given | Sequence[Given] | None = None,
     example_inputs: Any = None,
     max_length: int | None = None,
+    *,
+    values: Mapping[str, Any] | None = None,
+    max_extent: int | None = None,
 ) -> dict[str, Graph]:
     """A graph for each entry point, by its name."""
     variants = [shapes] if isinstance(shapes, Mapping) else list(shapes or [{}])
@@ -79,15 +103,18 @@ def load_entries(
     if len(entries) == 1:
         entries = {"main": variants[0]}
     return {
-        name: load_model(model, each, example_inputs, max_length) for name, each in entries.items()
+        name: load_model(
+            model, each, example_inputs, max_length, values=values, max_extent=max_extent
+        )
+        for name, each in entries.items()
     }
 
 
-def _entry_name(shapes: Shapes) -> str:
+def _entry_name(shapes: Given) -> str:
     try:
-        sizes = (map(operator.index, shape) for shape in shapes.values())
-        return ",".join("x".join(map(str, each)) for each in sizes)
-    except (AttributeError, TypeError):
+        sizes = [checked_shape(name, shape) for name, shape in shapes.items()]
+        return ",".join("x".join(map(size_text, each)) for each in sizes)
+    except AttributeError:
         raise Error(
             f"cannot read the shapes {shapes!r}; write them like {{'input_ids': (1, 128)}}"
         ) from None

@@ -1,81 +1,58 @@
-"""The compiler from end to end: a graph through the passes, schedules and planner to a package."""
+"""A graph through the passes, to launches whose kernels are not scheduled yet."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import BinaryIO
+from dataclasses import dataclass
 
-import tvm
-from xxhash import xxh3_128, xxh3_128_digest
-
-from flashmem_tvm.codegen.opencl import prelude
 from flashmem_tvm.compiler.options import DEFAULT_PAGE_BYTES, Options
-from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends.builder import HALF_TYPES
-from flashmem_tvm.ir.graph import Graph
-from flashmem_tvm.lowering.default_plan import default_plan
-from flashmem_tvm.lowering.entry import PlannedEntry, Signature, plan_entry
-from flashmem_tvm.package import program
-from flashmem_tvm.package.file import Writer
-from flashmem_tvm.package.provenance import Provenance
+from flashmem_tvm.frontends.tensor import HALF_TYPES
+from flashmem_tvm.ir.calls import live_shape
+from flashmem_tvm.ir.graph import Graph, map_graphs
+from flashmem_tvm.lowering.entry import Signature
+from flashmem_tvm.lowering.flow import Flow
 from flashmem_tvm.passes import Precision, pipeline
-from flashmem_tvm.passes.body import Body, KernelCall, Weights, tensor_shape
-from flashmem_tvm.passes.pack_pages import read_pages, size_bytes
-from flashmem_tvm.passes.read_rows import Table
-from flashmem_tvm.schedules import Scheduled, rule_for, schedule
-from flashmem_tvm.schedules.rule import Rule, Setting
-from flashmem_tvm.support.parallel import in_parallel
+from flashmem_tvm.passes.body import Body, KernelCall, Weights
+from flashmem_tvm.passes.fusion import LAYER_LAYOUTS
 from flashmem_tvm.support.progress import Progress, track
-
-# Gives a setting that is known to be good for a kernel, or None to use the rule's default.
-Settings = Callable[[Rule], Setting | None]
-
-
-@dataclass(frozen=True)
-class _Stored:
-    """The package's number for each page and table of one lowered graph."""
-
-    pages: list[int]
-    tables: list[int]
 
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """A graph after the passes: a list of launches whose kernels are not scheduled yet."""
+    """`graph` is as the passes left it."""
 
-    module: tvm.IRModule
+    graph: Graph
     weights: Weights
     signature: Signature
     options: Options
     narrowest_bits: int
 
+    def flow(self) -> Flow:
+        return Flow(self.graph, self.weights, [shape for _, shape in self.signature.inputs])
+
     def calls(self) -> list[KernelCall]:
-        body = Body(self.module, self.weights)
-        return [call for _, value in body if (call := body.kernel_call(value)) is not None]
+        """One for each launch, in order."""
+        return [call.kernel for call in self.flow().calls]
 
 
 def lower(graph: Graph, options: Options, progress: Progress | None = None) -> Lowered:
-    module, weights = graph.module, dict(graph.weights)
-    body = Body(module, weights)
+    weights, bits = dict(graph.weights), _narrowest_bits(graph, options)
+    body = Body(graph.module, weights)
     for _ in body:
         pass
-    signature = Signature(
-        tuple(zip(graph.input_names, map(tensor_shape, body.inputs), strict=False)),
-        tuple(zip(graph.output_names, map(tensor_shape, body.outputs()), strict=False)),
-        graph.layer_names,
-    )
-    page_bytes = options.page_bytes or DEFAULT_PAGE_BYTES
+    inputs = tuple(zip(graph.input_names, map(live_shape, body.inputs), strict=False))
+    outputs = tuple(zip(graph.output_names, map(live_shape, body.outputs()), strict=False))
     passes = pipeline(
         weights,
         options.precision,
         options.storage,
-        page_bytes,
+        options.page_bytes or DEFAULT_PAGE_BYTES,
         half_activations=options.half_activations,
         for_any_shape=options.for_any_shape,
         split_weights=options.split_weights,
     )
     for each in track(passes, "Running passes", progress):
-        module = each(module)
-    return Lowered(module, weights, signature, options, _narrowest_bits(graph, options))
+        graph = map_graphs(graph, each)
+    layouts = graph.module["main"].attrs[LAYER_LAYOUTS].items()
+    layers = {int(number): (graph.layer_names[int(number)], each) for number, each in layouts}
+    return Lowered(graph, weights, Signature(inputs, outputs, layers), options, bits)
 
 
 def _narrowest_bits(graph: Graph, options: Options) -> int:
@@ -85,96 +62,3 @@ def _narrowest_bits(graph: Graph, options: Options) -> int:
     for weight in graph.weights.values():
         bits += [16] * (weight.dtype in HALF_TYPES) + ([8] if weight.codes else [])
     return min(bits)
-
-
-class PackageBuilder:
-    """Writes a package an entry at a time. Entries share equal kernels, pages and tables."""
-
-    def __init__(self, file: BinaryIO, progress: Progress | None = None) -> None:
-        self._writer, self._progress = Writer(file), progress
-        self._kernels: dict[program.Kernel, int] = {}
-        self._classes: dict[program.SlotClass, int] = {}
-        self._pages: list[program.Page] = []
-        self._tables: list[program.Table] = []
-        self._entries: list[program.Entry] = []
-        self._planned: list[PlannedEntry] = []
-        self._stored: dict[Lowered, _Stored] = {}
-        self._by_content: dict[tuple[object, bytes], int] = {}
-        self._weight_bytes = 0
-
-    def add_entry(self, name: str, lowered: Lowered, settings: Settings | None = None) -> None:
-        scheduled: dict[tvm.ir.GlobalVar, tuple[Scheduled, int]] = {}
-        distinct = {call.function: call.kernel for call in lowered.calls()}
-        for function in track(list(distinct), "Generating kernels", self._progress):
-            rule = rule_for(distinct[function], lowered.options.target)
-            result = schedule(rule, (settings and settings(rule)) or rule.default())
-            number = self._kernels.setdefault(result.code, len(self._kernels))
-            scheduled[function] = result, number
-        planned = plan_entry(
-            lowered.module,
-            lowered.weights,
-            lowered.signature,
-            lambda call: scheduled[call.function],
-        )
-        if self._planned and planned.state_shapes != self._planned[0].state_shapes:
-            raise Error(f"entry {name} has another state than the first; give all one batch size")
-        self._planned.append(planned)
-        if lowered not in self._stored:
-            self._stored[lowered] = self._store(lowered, planned.tables)
-        entry, stored = planned.entry, self._stored[lowered]
-        visits = (replace(visit, page=stored.pages[visit.page]) for visit in entry.visits)
-        lookups = (replace(lookup, table=stored.tables[lookup.table]) for lookup in entry.lookups)
-        self._entries.append(
-            replace(entry, name=name, visits=tuple(visits), lookups=tuple(lookups))
-        )
-
-    def finish(self) -> None:
-        classes, target = tuple(self._classes), next(iter(self._stored)).options.target
-        provenance = Provenance(
-            min(lowered.narrowest_bits for lowered in self._stored),
-            tuple(planned.layers for planned in self._planned),
-        )
-        self._writer.finish(
-            program.Program(
-                target.name,
-                self._weight_bytes,
-                self._writer.chunk_bytes,
-                self._planned[0].state_bytes,
-                prelude(target),
-                tuple(self._kernels),
-                classes,
-                tuple(self._pages),
-                tuple(self._tables),
-                tuple(self._entries),
-                default_plan(self._pages, classes),
-                provenance.to_json(),
-            )
-        )
-
-    def _store(self, lowered: Lowered, tables: list[str]) -> _Stored:
-        weights, stored = lowered.weights, _Stored([], [])
-        layouts = read_pages(lowered.module)
-        contents = in_parallel(lambda layout: layout.assemble(weights), layouts)
-        for layout in track(layouts, "Packing weights", self._progress):
-            data = next(contents)
-            key: tuple[object, bytes] = (layout.slot_class, xxh3_128_digest(data))
-            # Within one entry equal pages stay apart, since their visits may overlap.
-            if key not in self._by_content or self._by_content[key] in stored.pages:
-                self._by_content[key] = len(self._pages)
-                slot_class = self._classes.setdefault(layout.slot_class, len(self._classes))
-                names = (weights[name].name for name in layout.offsets)
-                self._pages.append(self._writer.add_page(slot_class, data, names))
-                self._weight_bytes += sum(size_bytes(weights[name]) for name in layout.offsets)
-            stored.pages.append(self._by_content[key])
-        for name in track(tables, "Packing tables", self._progress):
-            table, digest = weights[name], xxh3_128()
-            assert isinstance(table, Table)
-            for block in table.blocks():
-                digest.update(block.data)
-            key = (table.shape, digest.digest())
-            if key not in self._by_content:
-                self._by_content[key] = len(self._tables)
-                self._tables.append(self._writer.add_table(table.blocks()))
-                self._weight_bytes += size_bytes(table)
-            stored.tables.append(self._by_content[key])
-        return stored

@@ -1,365 +1,282 @@
-"""Builds a `Graph` one operator at a time, and decides which constants become weights."""
+"""Builds a `Graph` one operator at a time: on constants, on sizes, or on the device."""
 
-from __future__ import annotations
-
-import hashlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import relax, te
+from tvm import relax, te, tirx
 
-from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends import limits
-from flashmem_tvm.ir.graph import GUARDS, LAYERS, STATES, Graph
-from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.frontends import shape_arithmetic
+from flashmem_tvm.frontends.emitter import Emitter
+from flashmem_tvm.frontends.spans import Span
+from flashmem_tvm.frontends.tensor import DEVICE_TYPES, SCANT_ELEMENTS, Misfit, Tensor
+from flashmem_tvm.ir import sizes
+from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions
+from flashmem_tvm.ir.sizes import Extent, Shape, Size, bound_shape, is_fixed
 
-INLINE_BYTES = 1024
-# Constants this small are cheap to copy, however many there are.
-SCANT_ELEMENTS = 4096
-HALF_TYPES = ("float16", "bfloat16")
-INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-DEVICE_TYPES = ("float32", "bool", *INTEGER_TYPES)
-
-
-class Unsupported(Error):
-    """One reason why an operator cannot be compiled. Front ends collect these into one error."""
-
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """A value of the model: a constant (`weight`) or the result of a Relax binding (`var`).
-
-    `dtype` is the type in which we compute, so it is float32 for a float16 or bfloat16 weight.
-    `stored` marks a constant that comes straight from the model file.
-    """
-
-    shape: tuple[int, ...]
-    dtype: str
-    weight: Weight | None = None
-    var: relax.Var | None = None
-    stored: bool = False
-
-    @staticmethod
-    def from_weight(weight: Weight) -> Tensor:
-        return Tensor(weight.shape, compute_type(weight.dtype), weight, stored=True)
-
-    @staticmethod
-    def from_array(array: Any, dtype: str | None = None, name: str = "constant") -> Tensor:
-        weight = Weight.from_array(name, np.asarray(array, dtype))
-        return Tensor(weight.shape, compute_type(weight.dtype), weight)
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_constant(self) -> bool:
-        return self.weight is not None
-
-    @property
-    def is_small(self) -> bool:
-        """Whether this is a constant to compute with now.
-
-        Work on real weights is left in the graph, for the compiler to do a tensor at a time.
-        """
-        stored_floats = self.stored and self.dtype == "float32"
-        limit = SCANT_ELEMENTS if stored_floats else limits.MAX_FOLDED_ELEMENTS
-        return self.is_constant and self.size <= limit
-
-    def array(self) -> np.ndarray:
-        assert self.weight is not None
-        array = np.asarray(self.weight.read())
-        return array.astype(np.float32) if self.weight.dtype in HALF_TYPES else array
+op = relax.op
+Operand = Tensor | Size | float | int | bool
+_BROADCASTING = {
+    *(op.add, op.subtract, op.multiply, op.divide, op.power, op.floor_mod, op.minimum, op.maximum),
+    *(op.equal, op.less, op.less_equal, op.greater, op.greater_equal, op.where),
+    *(op.logical_and, op.logical_or, op.logical_xor, op.bitwise_and, op.bitwise_or, op.bitwise_xor),
+}
 
 
-Operand = Tensor | float | int | bool
+class Builder(Emitter):
+    """Where sizes that a run chooses must agree, each method adds that requirement."""
 
-
-def compute_type(dtype: str) -> str:
-    return "float32" if dtype in HALF_TYPES else dtype
-
-
-def require_device_type(dtype: str) -> None:
-    if dtype not in DEVICE_TYPES:
-        raise Unsupported(f"type {'string' if dtype == 'object' else dtype} is not supported")
-
-
-class Builder:
-    """Emits into the one dataflow block of `main`. `build_graph` makes one."""
-
-    def __init__(self, blocks: relax.BlockBuilder) -> None:
-        self._blocks = blocks
-        self.inputs: dict[str, relax.Var] = {}
-        self.weights: dict[relax.Var, Weight] = {}
+    def __init__(self, max_extent: int | None = None) -> None:
+        super().__init__(max_extent)
         # The table, indices and axis of each result that was gathered from a constant.
         self.lookups: dict[Tensor, tuple[Tensor, Tensor, int]] = {}
-        self.layers: dict[relax.Var, str] = {}
-        # The input that holds each state, and the value that it has after a run.
-        self.states: dict[relax.Var, Tensor | None] = {}
-        self.guards: dict[str, Tensor] = {}
-        self._constants: dict[object, relax.Expr] = {}
-
-    def add_input(self, name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """Declares a model input.
-
-        numpy has no bfloat16, so callers pass those as float32. An input with no elements, such
-        as an empty cache, has nothing to pass, and is left out.
-        """
-        require_device_type(compute_type(dtype))
-        limits.check_shape(f"input {name!r}", shape)
-        if 0 in shape:
-            return Tensor.from_array(np.empty(shape, compute_type(dtype)))
-        dtype = "float32" if dtype == "bfloat16" else dtype
-        var = relax.Var(f"input{len(self.inputs)}", relax.TensorType(shape, dtype))
-        self.inputs[name] = var
-        return self.cast(Tensor(shape, dtype, var=var), compute_type(dtype))
-
-    def add_state(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """A tensor that starts as zeros and stays on the device. `update_state` must follow."""
-        limits.check_shape("a state", shape)
-        var = relax.Var(f"state{len(self.states)}", relax.TensorType(shape, dtype))
-        self.states[var] = None
-        return Tensor(shape, dtype, var=var)
 
     def update_state(self, state: Tensor, value: Tensor) -> None:
         self.states[state.var] = self.cast(value, state.dtype)
-
-    def name_layer(self, name: str, value: object) -> None:
-        """Notes the model's own name for a result, by which `flashmem check` reports it."""
-        if isinstance(value, Tensor) and isinstance(value.var, relax.DataflowVar):
-            self.layers.setdefault(value.var, name)
 
     def as_output(self, tensor: Tensor, declared_type: str) -> Tensor:
         """`tensor` as a model output, which is float16 if the model declares it so."""
         if declared_type == "float16":
             tensor = self.cast(tensor, declared_type)
-        return self.emit(self.expr(tensor)) if tensor.is_constant else tensor
-
-    def inputs_behind(self, tensor: Tensor) -> list[str]:
-        """The model inputs on whose values `tensor` depends."""
-        seen: set[relax.Var] = set()
-        pending = [] if tensor.var is None else [tensor.var]
-        while pending:
-            var = pending.pop()
-            if var not in seen:
-                seen.add(var)
-                if (value := self._blocks.lookup_binding(var)) is not None:
-                    pending.extend(relax.analysis.free_vars(value))
-        return [name for name, var in self.inputs.items() if var in seen]
-
-    def expr(self, tensor: Tensor) -> relax.Expr:
-        """`tensor` as the operand of a Relax operator."""
-        if tensor.weight is None:
-            return tensor.var
-        require_device_type(tensor.dtype)
-        if tensor.size == 0:
-            raise Unsupported(f"a tensor with no elements (shape {tensor.shape}) is not supported")
-        if tensor.size * np.dtype(tensor.dtype).itemsize <= INLINE_BYTES:
-            return relax.const(np.array(tensor.array(), order="C"), tensor.dtype)
-        key = _identity(tensor)
-        if key not in self._constants:
-            weight = tensor.weight
-            var = relax.Var(
-                f"weight{len(self.weights)}", relax.TensorType(weight.shape, weight.dtype)
-            )
-            self.weights[var] = weight
-            self._constants[key] = self.cast(
-                Tensor(weight.shape, weight.dtype, var=var), tensor.dtype
-            ).var
-        return self._constants[key]
-
-    def emit(self, expr: relax.Expr) -> Tensor:
-        var = self._blocks.emit(expr)
-        shape = tuple(int(size) for size in var.ty.shape.values)
-        limits.check_shape("a result", shape)
-        if 0 in shape:
-            return Tensor.from_array(np.empty(shape, str(var.ty.dtype)))
-        return Tensor(shape, str(var.ty.dtype), var=var)
+        return self.emit(self.expr(tensor)) if tensor.var is None else tensor
 
     def apply(
         self, operator: Callable[..., relax.Expr], *operands: Operand, **attrs: Any
     ) -> Tensor:
         """Calls a Relax operator. A number takes the type of the last tensor among `operands`."""
         dtype = [x.dtype for x in operands if isinstance(x, Tensor)][-1]
-        tensors = [x if isinstance(x, Tensor) else Tensor.from_array(x, dtype) for x in operands]
+        tensors = [self._as_tensor(x, dtype) for x in operands]
+        if (known := shape_arithmetic.evaluate(operator, *tensors, **attrs)) is not None:
+            return known
+        if not all(is_fixed(x.shape) for x in tensors):
+            if operator in _BROADCASTING:
+                tensors = self._aligned(tensors)
+            elif operator is op.matmul:
+                tensors = self.aligned_matrices(*tensors)
         return self.emit(operator(*map(self.expr, tensors), **attrs))
-
-    def compute(
-        self, name: str, shape: Sequence[int], element: Callable[..., Any], *operands: Tensor
-    ) -> Tensor:
-        """An operator that Relax lacks: `element(index, *operands)` is one element of it."""
-        limits.check_shape("a result", shape)
-        if 0 in shape:
-            raise Unsupported(f"a result with no elements (shape {tuple(shape)}) is not supported")
-        extents = [tvm.tirx.const(size, "int64") for size in shape]
-
-        def define(*tensors: te.Tensor) -> te.Tensor:
-            return te.compute(extents, lambda *index: element(index, *tensors), name=name)
-
-        exprs = [self.expr(x) for x in operands]
-        return self.emit(self._blocks.call_te(define, *exprs, primfunc_name_hint=name))
 
     def map(self, name: str, function: Callable[..., Any], *operands: Tensor) -> Tensor:
         """An elementwise operator that Relax lacks, with broadcasting."""
-        shape = np.broadcast_shapes(*(x.shape for x in operands))
 
         def element(index: Sequence[Any], *tensors: te.Tensor) -> Any:
             return function(*(broadcast_element(tensor, index) for tensor in tensors))
 
-        return self.compute(name, shape, element, *operands)
+        shape = self.broadcast_shapes(*(x.shape for x in operands))
+        return self.compute(name, shape, element, *self._aligned(operands))
 
     def add(self, a: Operand, b: Operand) -> Tensor:
-        return self.apply(relax.op.add, a, b)
+        return self.apply(op.add, a, b)
 
     def subtract(self, a: Operand, b: Operand) -> Tensor:
-        return self.apply(relax.op.subtract, a, b)
+        return self.apply(op.subtract, a, b)
 
     def multiply(self, a: Operand, b: Operand) -> Tensor:
-        return self.apply(relax.op.multiply, a, b)
+        return self.apply(op.multiply, a, b)
 
     def divide(self, a: Operand, b: Operand) -> Tensor:
-        return self.apply(relax.op.divide, a, b)
+        return self.apply(op.divide, a, b)
 
     def clip(self, x: Tensor, low: Operand, high: Operand) -> Tensor:
-        return self.apply(relax.op.minimum, self.apply(relax.op.maximum, x, low), high)
+        return self.apply(op.minimum, self.apply(op.maximum, x, low), high)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         if x.dtype == dtype:
             return x
         if x.is_constant and x.size <= SCANT_ELEMENTS and dtype in DEVICE_TYPES:
             return Tensor.from_array(x.array().astype(dtype))
-        return self.apply(relax.op.astype, x, dtype=dtype)
+        return self.apply(op.astype, x, dtype=dtype)
 
-    def reshape(self, x: Tensor, shape: Iterable[int]) -> Tensor:
+    def full(self, shape: Sequence[Extent], value: Any, dtype: str | None = None) -> Tensor:
+        if is_fixed(shape):
+            return Tensor.from_array(np.broadcast_to(np.asarray(value, dtype), bound_shape(shape)))
+        return self.broadcast(Tensor.from_array(value, dtype), shape)
+
+    def arange(self, count: Extent, dtype: str = "int64") -> Tensor:
+        if not isinstance(count, Size):
+            return Tensor.from_array(np.arange(count), dtype)
+        return self.compute("arange", (count,), lambda index: index[0].astype(dtype))
+
+    def reshape(self, x: Tensor, shape: Iterable[Extent]) -> Tensor:
         """`shape` may hold one -1."""
         wanted = tuple(shape)
-        known = math.prod(size for size in wanted if size != -1)
-        target = tuple(x.size // max(known, 1) if size == -1 else size for size in wanted)
-        if math.prod(target) != x.size or min(target, default=0) < 0:
-            raise Unsupported(f"shape {x.shape} cannot be reshaped to {wanted}")
+        known = sizes.product(size for size in wanted if size != -1)
+        target = tuple(x.size // (known if known != 0 else 1) if n == -1 else n for n in wanted)
+        misfit = f"shape {x.shape} cannot be reshaped to {wanted}"
+        if any(sizes.bound(size) < 0 for size in target):
+            raise Misfit(misfit)
+        self.require(sizes.equal(sizes.product(target), x.size), misfit)
         if target == x.shape:
             return x
-        if x.weight is not None:
-            weight = x.weight.rearranged(target, lambda array: array.reshape(target))
+        if 0 in target or x.size == 0:
+            return Tensor.empty(target, x.dtype)
+        if x.weight is not None and is_fixed(target):
+            fixed = tuple(map(int, target))
+            weight = x.weight.rearranged(fixed, lambda array: array.reshape(fixed))
             return Tensor(target, x.dtype, weight, stored=x.stored)
-        return self.apply(relax.op.reshape, x, shape=target)
+        if x.sizes is not None and is_fixed(target):
+            return Tensor.from_sizes(x.sizes.reshape(tuple(map(int, target))), x.dtype)
+        return self.apply(op.reshape, x, shape=as_dimensions(target))
 
     def transpose(self, x: Tensor, axes: Iterable[int]) -> Tensor:
         order = list(axes)
         if sorted(order) != list(range(x.rank)):
-            raise Unsupported(f"{order} is not an order of the axes of shape {x.shape}")
+            raise Misfit(f"{order} is not an order of the axes of shape {x.shape}")
         moved = [axis for axis in order if x.shape[axis] != 1]
         if moved == sorted(moved) or x.size == 0:
             return self.reshape(x, (x.shape[axis] for axis in order))
-        return self.apply(relax.op.permute_dims, x, axes=order)
+        known = shape_arithmetic.move(lambda array: array.transpose(order), x)
+        return known or self.apply(op.permute_dims, x, axes=order)
 
-    def broadcast(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        if 0 in shape:
-            return Tensor.from_array(np.empty(shape, x.dtype))
-        if math.prod(shape) == x.size:
-            return self.reshape(x, shape)
-        return self.apply(relax.op.broadcast_to, x, shape=tuple(shape))
+    def broadcast_shapes(self, *shapes: Sequence[Extent]) -> Shape:
+        def joined(a: Extent, b: Extent) -> Extent:
+            if a == b or 1 in (a, b):
+                return b if a == 1 else a
+            # A run must make them agree, so the one that cannot spread is the result.
+            firm = [n for n in (a, b) if not isinstance(n, Size) or sizes.bounds(n)[0] > 1]
+            size = _simplest(firm) if firm else sizes.maximum(a, b)
+            for own in (a, b):
+                fits = sizes.maximum(sizes.equal(own, size), sizes.equal(own, 1))
+                self.require(fits, f"the sizes {a} and {b} must be equal, or one of them 1")
+            return size
 
-    def slice(self, x: Tensor, ranges: Mapping[int, range]) -> Tensor:
-        """Keeps the positions `ranges[axis]`, all within bounds, along each given axis."""
-        shape = [len(ranges.get(axis, range(size))) for axis, size in enumerate(x.shape)]
+        rank = max(map(len, shapes))
+        padded = ((*[1] * (rank - len(shape)), *shape) for shape in shapes)
+        return tuple(functools.reduce(joined, column) for column in zip(*padded, strict=True))
+
+    def broadcast(self, x: Tensor, shape: Sequence[Extent]) -> Tensor:
         if 0 in shape:
-            return Tensor.from_array(np.empty(shape, x.dtype))
+            return Tensor.empty(shape, x.dtype)
+        if is_fixed((*x.shape, *shape)):
+            if math.prod(shape) == x.size:  # type: ignore[type-var]
+                return self.reshape(x, shape)
+            fixed = tuple(map(int, shape))
+            known = shape_arithmetic.move(lambda array: np.broadcast_to(array, fixed), x)
+            return known or self.apply(op.broadcast_to, x, shape=fixed)
+        x = self.reshape(x, (*[1] * (len(shape) - x.rank), *x.shape))
+        for own, size in zip(x.shape, shape, strict=True):
+            fits = sizes.maximum(sizes.equal(own, size), sizes.equal(own, 1))
+            self.require(fits, f"the size {own} must be {size} or 1")
+        if x.shape == tuple(shape):
+            return x
+
+        def place(at: Any, own: Extent, size: Extent) -> Any:
+            if own == size or sizes.bounds(own)[0] > 1:
+                return at
+            return 0 if own == 1 else tirx.min(at, as_dimension(own - 1))
+
+        return self.compute("broadcast", shape, lambda i, t: t(*map(place, i, x.shape, shape)), x)
+
+    def fit(self, x: Tensor, wanted: Mapping[int, Extent]) -> Tensor:
+        """`x`, whose axes must have the `wanted` sizes in a run, with those sizes."""
+        shape = tuple(wanted.get(axis, size) for axis, size in enumerate(x.shape))
+        for own, size in zip(x.shape, shape, strict=True):
+            self.require(sizes.equal(own, size), f"shape {x.shape} must be {shape}")
+        return x if shape == x.shape else self.compute("fit", shape, lambda i, t: t(*i), x)
+
+    def slice(self, x: Tensor, ranges: Mapping[int, range | Span]) -> Tensor:
+        """Keeps the positions `ranges[axis]`, which must exist, along each given axis."""
+        spans = {axis: Span.of(kept) for axis, kept in ranges.items()}
+        shape = [spans[axis].count if axis in spans else size for axis, size in enumerate(x.shape)]
+        if 0 in shape:
+            return Tensor.empty(shape, x.dtype)
+        if not is_fixed(x.shape) or not all(span.is_fixed for span in spans.values()):
+            return self._live_slice(x, spans, shape)
+        kept = {axis: span.as_range() for axis, span in spans.items()}
+        whole = (kept.get(axis, range(size)) for axis, size in enumerate(x.shape))
+        window = tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in whole)
         if x.weight is not None and x.is_small:
-            spans = (ranges.get(axis, range(size)) for axis, size in enumerate(x.shape))
-            window = tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in spans)
             return Tensor.from_array(x.array()[window], name=x.weight.name)
-        forward = {axis: kept[::-1] if kept.step < 0 else kept for axis, kept in ranges.items()}
-        cut = {axis: kept for axis, kept in forward.items() if len(kept) != x.shape[axis]}
+        if x.sizes is not None:
+            return Tensor.from_sizes(x.sizes[window], x.dtype)
+        forward = {axis: each[::-1] if each.step < 0 else each for axis, each in kept.items()}
+        cut = {axis: each for axis, each in forward.items() if len(each) != x.shape[axis]}
         if cut:
             x = self.apply(
-                relax.op.strided_slice,
+                op.strided_slice,
                 x,
                 axes=list(cut),
-                begin=[kept[0] for kept in cut.values()],
-                end=[kept[-1] + 1 for kept in cut.values()],
-                strides=[kept.step if len(kept) > 1 else 1 for kept in cut.values()],
+                begin=[each[0] for each in cut.values()],
+                end=[each[-1] + 1 for each in cut.values()],
+                strides=[each.step if len(each) > 1 else 1 for each in cut.values()],
             )
-        for axis, kept in ranges.items():
-            if kept.step < 0 and len(kept) > 1:
-                x = self.apply(relax.op.flip, x, axis=axis)
+        for axis, each in kept.items():
+            if each.step < 0 and len(each) > 1:
+                x = self.apply(op.flip, x, axis=axis)
         return x
 
-    def select(self, x: Tensor, axis: int, position: int) -> Tensor:
+    def select(self, x: Tensor, axis: int, position: Extent) -> Tensor:
         """One position along `axis`, which is dropped."""
-        kept = self.slice(x, {axis: range(position, position + 1)})
+        kept = self.slice(x, {axis: Span(position, 1)})
         return self.reshape(kept, x.shape[:axis] + x.shape[axis + 1 :])
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        filled = [part for part in parts if part.size] or parts[:1]
+        filled = [part for part in parts if part.size != 0] or parts[:1]
         if len(filled) == 1:
             return filled[0]
-        return self.emit(relax.op.concat([self.expr(part) for part in filled], axis))
+        if known := shape_arithmetic.move(lambda *arrays: np.concatenate(arrays, axis), *filled):
+            return known
+        if not all(is_fixed(part.shape) for part in filled):
+            columns = enumerate(zip(*(part.shape for part in filled), strict=True))
+            shared = {at: _simplest(column) for at, column in columns if at != axis}
+            filled = [self.fit(part, shared) for part in filled]
+        return self.emit(op.concat([self.expr(part) for part in filled], axis))
 
     def stack(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
         return self.concat([self.reshape(part, shape) for part in parts], axis)
 
+    def _as_tensor(self, x: Operand, dtype: str) -> Tensor:
+        if isinstance(x, Size):
+            return self.cast(Tensor.from_sizes(x), dtype)
+        return x if isinstance(x, Tensor) else Tensor.from_array(x, dtype)
 
-def reduction_axis(size: int) -> Any:
+    def _aligned(self, tensors: Sequence[Tensor], kept_axes: int = 0) -> list[Tensor]:
+        """With every size but the last `kept_axes` either 1 or the very same as the others'."""
+        fronts = [x.shape[: max(x.rank - kept_axes, 0)] for x in tensors]
+        shape, aligned = self.broadcast_shapes(*fronts), []
+        for x, front in zip(tensors, fronts, strict=True):
+            pairs = zip(front, shape[len(shape) - len(front) :], strict=True)
+            own = (*(1 if size == 1 else joined for size, joined in pairs), *x.shape[len(front) :])
+            aligned.append(x if own == x.shape else self.broadcast(x, own))
+        return aligned
+
+    def aligned_matrices(self, left: Tensor, right: Tensor) -> list[Tensor]:
+        inner = max(right.rank - 2, 0)
+        size = _simplest([left.shape[-1], right.shape[inner]])
+        fitted = self.fit(left, {left.rank - 1: size}), self.fit(right, {inner: size})
+        return self._aligned(fitted, 2)
+
+    def _live_slice(self, x: Tensor, spans: Mapping[int, Span], shape: Sequence[Extent]) -> Tensor:
+        cut = {axis: span for axis, span in spans.items() if span != Span(0, x.shape[axis])}
+        for axis, span in cut.items():
+            low, high = (span.start, span.last)[:: 1 if span.step > 0 else -1]
+            inside = sizes.minimum(sizes.less(-1, low), sizes.less(high, x.shape[axis]))
+            self.require(
+                sizes.maximum(inside, sizes.less(span.count, 1)),
+                f"positions {low} to {high} must lie in a size of {x.shape[axis]}",
+            )
+
+        def place(axis: int, at: Any) -> Any:
+            return as_dimension(cut[axis].start) + at * cut[axis].step if axis in cut else at
+
+        if not cut:
+            return x
+        return self.compute("slice", shape, lambda i, t: t(*map(place, range(x.rank), i)), x)
+
+
+def _simplest(equals: Sequence[Extent]) -> Extent:
+    return min(equals, key=lambda size: len(size.key) if isinstance(size, Size) else 0)
+
+
+def reduction_axis(size: Extent) -> Any:
     """int64 like every index: TVM would widen an int32 one, and with it the reduction's type."""
-    return te.reduce_axis((tvm.tirx.const(0, "int64"), tvm.tirx.const(size, "int64")), "k")
+    return te.reduce_axis((as_dimension(0), as_dimension(size)), "k")
 
 
 def broadcast_element(tensor: te.Tensor, index: Sequence[Any]) -> Any:
     """The element of `tensor` that numpy's broadcasting puts at `index`."""
     own = index[len(index) - len(tensor.shape) :]
-    return tensor(*(0 if int(size) == 1 else i for i, size in zip(own, tensor.shape, strict=True)))
-
-
-def _identity(constant: Tensor) -> object:
-    """Exporters recompute one mask or table in every layer; equal ones share a parameter."""
-    assert constant.weight is not None
-    if constant.stored or constant.size > limits.MAX_FOLDED_ELEMENTS:
-        return constant.weight
-    digest = hashlib.blake2b(np.ascontiguousarray(constant.array()).data).digest()
-    return constant.shape, constant.dtype, digest
-
-
-def build_graph(fill: Callable[[Builder], Mapping[str, Tensor]]) -> Graph:
-    """The graph that `fill` emits. `fill` returns the outputs, by name and in order."""
-    blocks = relax.BlockBuilder()
-    builder = Builder(blocks)
-    with blocks.function("main"):
-        result = relax.Tuple([])
-        try:
-            with blocks.dataflow():
-                outputs = fill(builder)
-                results = [*outputs.values(), *builder.states.values(), *builder.guards.values()]
-                result = blocks.emit_output(relax.Tuple([builder.expr(x) for x in results if x]))
-        finally:
-            # TVM prints a warning when a function is left unfinished, even by an exception.
-            inputs = [*builder.inputs.values(), *builder.states]
-            blocks.emit_func_output(result, [*inputs, *builder.weights])
-    module = blocks.get()
-    main = relax.analysis.remove_all_unused(module["main"])
-    used = set(relax.analysis.free_vars(main.body))
-    weights = {var: weight for var, weight in builder.weights.items() if var in used}
-    attributes = {
-        "num_input": len(inputs),
-        STATES: len(builder.states),
-        GUARDS: list(builder.guards),
-        LAYERS: {var.name: number for number, var in enumerate(builder.layers)},
-    }
-    main = relax.Function([*inputs, *weights], main.body, main.ret_ty, attrs=main.attrs)
-    module["main"] = main.with_attr(attributes)
-    return Graph(
-        relax.transform.DeadCodeElimination()(module),
-        {var.name: weight for var, weight in weights.items()},
-        tuple(builder.inputs),
-        tuple(outputs),
-        tuple(builder.layers.values()),
-    )
+    spread = [isinstance(size, tirx.IntImm) and size.value == 1 for size in tensor.shape]
+    return tensor(*(0 if is_one else at for at, is_one in zip(own, spread, strict=True)))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.ir.sizes import Extent, bound, bound_shape
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**30
@@ -21,13 +22,14 @@ class LimitExceeded(Error):
     """The model passes one of the limits. Reading it stops at once."""
 
 
-def check_shape(what: str, shape: Sequence[int]) -> None:
+def check_shape(what: str, shape: Sequence[Extent]) -> None:
     if len(shape) > MAX_RANK:
         raise LimitExceeded(
             f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}; check that the model file "
             "is intact"
         )
-    if min(shape, default=0) < 0 or math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+    most = bound(math.prod(size for size in shape if size != 0))  # type: ignore[misc]
+    if min(bound_shape(shape), default=0) < 0 or most > MAX_ELEMENTS:
         raise LimitExceeded(
             f"{what} has shape {tuple(shape)}, but a tensor may hold 0 to {MAX_ELEMENTS:,} "
             "elements; use smaller input shapes, and check that the model file is intact"

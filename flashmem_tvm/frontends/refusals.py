@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends.builder import Unsupported
+from flashmem_tvm.frontends.tensor import Misfit, Unsupported
+from flashmem_tvm.ir.sizes import NotFixed
 
 
 class RunTimeOperand(Unsupported):
@@ -24,8 +25,18 @@ class UnsupportedModel(Error):
         self.constant_inputs = constant_inputs
 
 
+class RefusedRegion(Unsupported):
+    """Leaves a branch or a loop's body, with everything that was refused in it."""
+
+    def __init__(self, refusals: "Refusals") -> None:
+        super().__init__("; ".join(refusals.lines()))
+        self.refusals = refusals
+        self.is_misfit = refusals.are_misfits
+
+
 class Refusals:
     def __init__(self) -> None:
+        self.are_misfits = True  # Other shapes might remove them all.
         self._places: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._constant_inputs: set[str] = set()
 
@@ -37,7 +48,13 @@ class Refusals:
         """Records a failure of the block against `subject`, and carries on."""
         try:
             yield
-        except Unsupported as refusal:
+        except RefusedRegion as region:
+            self.are_misfits &= region.is_misfit
+            self._constant_inputs |= region.refusals._constant_inputs
+            for cause, places in region.refusals._places.items():
+                self._places[cause] += places
+        except (Unsupported, NotFixed) as refusal:
+            self.are_misfits &= isinstance(refusal, Misfit)
             if isinstance(refusal, RunTimeOperand):
                 self._constant_inputs.update(refusal.inputs)
             self.add(subject, str(refusal), place)
@@ -48,14 +65,17 @@ class Refusals:
             detail = (str(failure).strip().splitlines() or [type(failure).__name__])[-1]
             self.add(subject, f"invalid operands or attributes ({detail[:300]})", place)
 
-    def check(self) -> None:
-        if not self._places:
-            return
+    def lines(self) -> list[str]:
         lines = []
         for (subject, reason), places in self._places.items():
             more = f" and {len(places) - 1} more" if len(places) > 1 else ""
             where = f" (at {places[0]!r}{more})" if places[0] else ""
-            lines.append(f"  {subject}: {reason}{where}")
+            lines.append(f"{subject}: {reason}{where}")
+        return lines
+
+    def check(self) -> None:
+        if not (lines := [f"  {line}" for line in self.lines()]):
+            return
         raise UnsupportedModel(
             "the model cannot be compiled:\n" + "\n".join(lines) + "\nCheck the input shapes, or "
             "export the model without these; docs/operators.md lists what is supported.",

@@ -5,23 +5,27 @@ serves both formats. The weights are never serialised: they are read from the te
 """
 
 import contextlib
+import inspect
 import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.frontends.inputs import Inputs
 from flashmem_tvm.frontends.onnx_format import import_onnx
+from flashmem_tvm.frontends.shapes import Given, checked_shape
 from flashmem_tvm.ir.graph import Graph
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.support.extras import require
 
 
-def import_module(module: Any, shapes: Mapping[str, Sequence[int]], example_inputs: Any) -> Graph:
+def import_module(module: Any, given: Inputs, example_inputs: Any) -> Graph:
     """`example_inputs` is a tensor or array, a sequence of them, or a mapping by argument name."""
     torch = require("torch", "torch")
     if example_inputs is None:
@@ -37,11 +41,24 @@ def import_module(module: Any, shapes: Mapping[str, Sequence[int]], example_inpu
     if isinstance(example_inputs, Mapping):
         args, kwargs = (), {name: as_tensor(x) for name, x in example_inputs.items()}
     else:
-        given = example_inputs if isinstance(example_inputs, Sequence) else [example_inputs]
-        args, kwargs = tuple(map(as_tensor, given)), {}
+        listed = example_inputs if isinstance(example_inputs, Sequence) else [example_inputs]
+        args, kwargs = tuple(map(as_tensor, listed)), {}
     with _quietly("torch.export cannot trace the module", "make it pass torch.export.export"):
-        program = torch.export.export(module, args, kwargs)
-    return import_program(program, shapes)
+        examples = inspect.signature(module.forward).bind(*args, **kwargs)
+        open_sizes = torch.export.ShapesCollection()
+        for name, shape in given.shapes.items():
+            axes = [at for at, n in enumerate(checked_shape(name, shape)) if isinstance(n, range)]
+            if axes and isinstance(examples.arguments.get(name), torch.Tensor):
+                # PyTorch fixes a size whose example is 1.
+                x = examples.arguments[name]
+                x = x.repeat([1 + (at in axes and n == 1) for at, n in enumerate(x.shape)])
+                examples.arguments[name] = x
+                open_sizes[x] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+        if len(open_sizes):
+            args, kwargs = examples.args, examples.kwargs
+        dynamic = open_sizes if len(open_sizes) else None
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
+    return import_program(program, given)
 
 
 def _behaves_differently_in_training(module: Any) -> bool:
@@ -54,7 +71,7 @@ def load_program(path: Path) -> Any:
         return torch.export.load(path)
 
 
-def import_program(program: Any, shapes: Mapping[str, Sequence[int]]) -> Graph:
+def import_program(program: Any, given: Inputs) -> Graph:
     torch = require("torch", "torch")
     require("onnxscript", "torch")
     with _quietly("PyTorch cannot lower the program", "replace the operator that it names"):
@@ -71,11 +88,47 @@ def import_program(program: Any, shapes: Mapping[str, Sequence[int]]) -> Graph:
     graph = exported.model.graph
     weights = {name: _weight(name, value.const_value) for name, value in graph.initializers.items()}
     graph.initializers.clear()
-    imported = import_onnx(exported.model_proto, shapes, weights=weights)
-    names = input_names(program), output_names(program)
-    if tuple(map(len, names)) != (len(imported.input_names), len(imported.output_names)):
+    proto, names = exported.model_proto, (input_names(program), output_names(program))
+    own = [entry.name for entry in proto.graph.input]
+    if tuple(map(len, names)) != (len(own), len(proto.graph.output)):
         raise Error("the program has inputs or outputs that are not tensors; use only tensors")
-    return Graph(imported.module, imported.weights, *names, imported.layer_names)
+    shapes = _with_exported_ranges(program, given.shapes)
+    imported = import_onnx(proto, replace(given, shapes=shapes), weights=weights)
+    renamed = dict(zip(own, names[0], strict=True))
+    inputs = tuple(renamed[name] for name in imported.input_names)
+    return replace(imported, input_names=inputs, output_names=names[1])
+
+
+def _with_exported_ranges(program: Any, shapes: Given) -> Given:
+    """A dynamic size that the user does not give takes the range that it was exported with."""
+    tensors = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    sizes = {name: list(tensors[name].shape) for name in input_names(program)}
+    found = {str(symbol): ends for symbol, ends in program.range_constraints.items()}
+    chosen: dict[str, int | range] = {
+        name: range(int(ends.lower), int(ends.upper) + 1)
+        for name, ends in found.items()
+        if ends.upper.is_Integer
+    }
+    for name in sizes.keys() & shapes.keys():
+        for own, size in zip(sizes[name], checked_shape(name, shapes[name]), strict=False):
+            ends = found.get(str(own))
+            # PyTorch says 2 for a size that has no lower end.
+            if (
+                isinstance(size, range)
+                and ends
+                and (size[-1] > ends.upper or 2 < ends.lower > size[0])
+            ):
+                raise Error(
+                    f"the {size} given for {name!r} leaves the {ends.lower} to {ends.upper} that "
+                    "the program was exported for; narrow it, or export the program again"
+                )
+            chosen[str(own)] = size
+    defaults = {
+        name: [size if isinstance(size, int) else chosen[str(size)] for size in own]
+        for name, own in sizes.items()
+        if all(isinstance(size, int) or str(size) in chosen for size in own)
+    }
+    return {**defaults, **shapes}
 
 
 def _weight(name: str, tensor: Any) -> Weight:
@@ -117,6 +170,8 @@ def _quietly(cause: str, remedy: str) -> Iterator[None]:
             warnings.catch_warnings(action="ignore"),
         ):
             yield
+    except Error:
+        raise
     except Exception as failure:
         root: BaseException = failure
         while root.__cause__ is not None:

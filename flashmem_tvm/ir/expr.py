@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from flashmem_tvm.ir import sizes
-from flashmem_tvm.ir.indices import Indices
+from flashmem_tvm.ir.indices import Indices, as_divisor
 from flashmem_tvm.ir.size_vars import as_factor, sizes_in
 from flashmem_tvm.ir.sizes import Extent, Shape, Size, bound
 
@@ -120,9 +120,9 @@ def offset_of(indices: Iterable[ir.Expr | int], strides: Sequence[Extent]) -> ir
 
 def unravel(position: ir.Expr, axes: Sequence[Axis]) -> dict[ir.Var, ir.Expr]:
     """The value of each axis at a row-major position among them."""
-    strides = map(as_index, row_major_strides([axis.size for axis in axes]))
+    strides = map(as_divisor, row_major_strides([axis.size for axis in axes]))
     return {
-        axis.var: position // stride % as_index(axis.size) if dim else position // stride
+        axis.var: position // stride % as_divisor(axis.size) if dim else position // stride
         for dim, (axis, stride) in enumerate(zip(axes, strides, strict=True))
     }
 

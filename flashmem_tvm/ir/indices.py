@@ -61,6 +61,7 @@ class Indices:
         if type(expr) in OPERATIONS:
             a, b = self.read(expr.a), self.read(expr.b)
             divides = isinstance(expr, tirx.FloorDiv | tirx.FloorMod)
+            b = _without_floor(b) if divides else b
             if not divides or (sizes.is_size(b) and sizes.bound(b) > 0):
                 return _rejoined(OPERATIONS[type(expr)](a, b))
         return sizes.of(self.position(expr))
@@ -78,9 +79,23 @@ class Indices:
             return atom.expr
         assert isinstance(atom, Operation)
         a, b = atom.operands
-        if atom.kind in ("div", "mod"):  # An empty tensor's elements are computed and discarded.
-            return _SPELLINGS[atom.kind](self.write(a), as_factor(sizes.maximum(b, 1)))
+        if atom.kind in ("div", "mod"):
+            return _SPELLINGS[atom.kind](self.write(a), as_divisor(b))
         return _SPELLINGS[atom.kind](self.write(a), self.write(b))
+
+
+def as_divisor(size: Extent) -> ir.Expr:
+    """Never 0, since a kernel may compute an element of an empty tensor, and then discard it."""
+    return as_factor(sizes.maximum(size, 1))
+
+
+def _without_floor(divisor: Extent) -> Extent:
+    """The inverse of `as_divisor`."""
+    atom = sizes.as_atom(divisor)
+    if isinstance(atom, Operation) and atom.kind == "max" and 1 in atom.operands:
+        size = atom.operands[atom.operands[0] == 1]
+        return size if sizes.bounds(size)[0] >= 0 else divisor
+    return divisor
 
 
 def _rejoined(index: Extent) -> Extent:

@@ -19,7 +19,8 @@ from flashmem_tvm.ir.sizes import Extent, NotFixed, Size
 _SIZES: dict[ir.Var, Size] = {}
 
 
-def _truncated(a: Extent, b: Extent) -> Extent:
+def truncated(a: Extent, b: Extent) -> Extent:
+    """The quotient, rounded towards 0."""
     return sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b
 
 
@@ -33,8 +34,8 @@ OPERATIONS: dict[type, Callable[[Any, Any], Extent]] = {
     tirx.Max: sizes.maximum,
 }
 _ON_SIZES = OPERATIONS | {
-    tirx.Div: _truncated,
-    tirx.Mod: lambda a, b: a - _truncated(a, b) * b,
+    tirx.Div: truncated,
+    tirx.Mod: lambda a, b: a - truncated(a, b) * b,
     tirx.LT: sizes.less,
     tirx.GT: lambda a, b: sizes.less(b, a),
     tirx.LE: lambda a, b: 1 - sizes.less(b, a),

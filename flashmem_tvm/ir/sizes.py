@@ -359,7 +359,7 @@ def choose(condition: Extent, yes: Extent, no: Extent) -> Extent:
 
 def _extreme(kind: str, a: Extent, b: Extent) -> Extent:
     for whole, part in ((a, b), (b, a)):
-        atom = _as_atom(whole)
+        atom = as_atom(whole)
         if isinstance(atom, Operation) and atom.kind == kind and part in atom.operands:
             return whole
     return of(Operation(kind, tuple(sorted((a, b), key=str))))
@@ -369,7 +369,7 @@ def _decided(answer: Extent, size: Size) -> bool:
     return size.__index__() if isinstance(answer, Size) else bool(answer)
 
 
-def _as_atom(size: Extent) -> Atom | None:
+def as_atom(size: Extent) -> Atom | None:
     ((monomial, count), *others) = terms_of(size).items() or [((), 0)]
     return monomial[0] if (len(monomial), count, others) == (1, 1, []) else None
 
@@ -444,7 +444,7 @@ def _divide(size: Extent, divisor: Extent) -> tuple[Extent, Extent]:
             inner, left = _divide(upper, _long_division(divisor, factor)[0])
             return whole + inner, left * factor + lower
     offset = terms_of(rest).get((), 0)
-    atom = _as_atom(rest - offset)
+    atom = as_atom(rest - offset)
     if isinstance(atom, Operation) and atom.kind == "div":
         above, below = atom.operands
         quotient = (above + offset * below) // (below * divisor)

@@ -1,7 +1,10 @@
 """What the compiler notes in a package for the tools that judge it. The runtime ignores it."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.program import Program
@@ -9,7 +12,10 @@ from flashmem_tvm.package.program import Program
 
 @dataclass(frozen=True)
 class Layer:
-    """A tensor of the user's model, as it lies in the arena just after launch number `launch`."""
+    """A tensor of the user's model, as it lies in the arena just after launch number `launch`.
+
+    If a run chooses its sizes, `terms` has one for each size and then for each stride.
+    """
 
     name: str
     launch: int
@@ -17,18 +23,28 @@ class Layer:
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    terms: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """`narrowest_bits` is the lowest precision of any weight, activation or sum."""
+    """`narrowest_bits` is the lowest precision of any weight, activation or sum.
+
+    `values` are the inputs that were made constants.
+    """
 
     narrowest_bits: int = 32
     layers: tuple[tuple[Layer, ...], ...] = ()  # by entry
+    values: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def to_json(self) -> str:
         layers = [[list(asdict(each).values()) for each in entry] for entry in self.layers]
-        return json.dumps({**asdict(self), "layers": layers}, separators=(",", ":"))
+        values = {
+            name: {"dtype": x.dtype.name, "shape": x.shape, "data": x.ravel().tolist()}
+            for name, x in self.values.items()
+        }
+        fields = {"narrowest_bits": self.narrowest_bits, "layers": layers, "values": values}
+        return json.dumps(fields, separators=(",", ":"))
 
     @staticmethod
     def of(program: Program) -> "Provenance":
@@ -36,11 +52,15 @@ class Provenance:
             fields = json.loads(program.options or "{}")
             layers = tuple(
                 tuple(
-                    Layer(name, launch, offset, dtype, tuple(shape), tuple(strides))
-                    for name, launch, offset, dtype, shape, strides in entry
+                    Layer(name, launch, offset, dtype, *map(tuple, sizes))
+                    for name, launch, offset, dtype, *sizes in entry
                 )
                 for entry in fields.get("layers", ())
             )
-            return Provenance(int(fields.get("narrowest_bits", 32)), layers)
-        except (ValueError, TypeError, AttributeError) as error:
+            values = {
+                name: np.array(x["data"], x["dtype"]).reshape(x["shape"])
+                for name, x in fields.get("values", {}).items()
+            }
+            return Provenance(int(fields.get("narrowest_bits", 32)), layers, values)
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise Error(f"the package's notes are damaged ({error}); compile it again") from error

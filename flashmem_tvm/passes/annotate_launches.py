@@ -7,6 +7,8 @@ from collections import defaultdict
 import tvm
 from tvm import ir, relax
 
+from flashmem_tvm.ir.calls import packed_name
+from flashmem_tvm.ir.graph import FORK
 from flashmem_tvm.package.program import SlotClass
 from flashmem_tvm.passes.body import Body, Weights
 from flashmem_tvm.passes.pack_pages import read_pages
@@ -50,10 +52,11 @@ def _lifetimes(
     page_of = {name: number for number, page in enumerate(pages) for name in page.offsets}
     uses: dict[int, list[int]] = defaultdict(list)
     last_use: dict[ir.Var, int] = {}
+    forks: list[int] = []
     for position, (_, value) in enumerate(body):
-        if (call := body.kernel_call(value)) is None:
-            continue
-        for operand in call.inputs:
+        if packed_name(value) == FORK:
+            forks.append(position)
+        for operand in body.reads(value):
             if body.weight(operand) is None:
                 last_use[operand] = position
             else:
@@ -68,7 +71,8 @@ def _lifetimes(
         needs[positions[0]].append(page)
         for use, next_use in itertools.pairwise(positions):
             between = bisect.bisect(others, next_use) - bisect.bisect(others, use)
-            if between >= _PAGES_BETWEEN_VISITS:
+            crosses_fork = bisect.bisect(forks, use) != bisect.bisect(forks, next_use)
+            if between >= _PAGES_BETWEEN_VISITS or crosses_fork:
                 frees[use].append(page)
                 needs[next_use].append(page)
         frees[positions[-1]].append(page)

@@ -8,38 +8,13 @@ import tvm
 from tvm import ir, relax
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.ir.calls import control_operands, is_control, operator_of, with_plain_sizes
 from flashmem_tvm.ir.expr import nodes_in
 from flashmem_tvm.ir.graph import GUARDS, LAYERS, STATES
 from flashmem_tvm.ir.kernel import Kernel, read_kernel, write_kernel
 from flashmem_tvm.ir.weights import Weight
 
 Weights = dict[str, Weight]
-
-
-def tensor_shape(expr: ir.Expr) -> tuple[int, ...]:
-    try:
-        return tuple(int(size) for size in expr.ty.shape.values)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise Error(
-            f"the model has a value of type {expr.ty}, whose shape depends on the data or is "
-            "unknown; only tensors of fixed shape can be compiled"
-        ) from error
-
-
-def tensor_dtype(expr: ir.Expr) -> str:
-    return str(expr.ty.dtype)
-
-
-def operator_of(value: ir.Expr | None) -> str:
-    """The name of the operator that `value` calls, without "relax.", or "" if it calls none."""
-    if isinstance(value, ir.Call) and isinstance(value.op, ir.Op):
-        return str(value.op.name).removeprefix("relax.")
-    return ""
-
-
-def packed_name(value: ir.Expr) -> str:
-    """The name of the runtime function that `value` calls, or "" if it calls none."""
-    return str(value.args[0].global_symbol) if operator_of(value) == "call_pure_packed" else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +110,7 @@ class Body:
 
     def emit(self, value: ir.Expr) -> ir.Var:
         """Bind one call, whose arguments are not calls themselves."""
-        value = self._builder.normalize(value)
+        value = with_plain_sizes(self._builder.normalize(value))
         variable = relax.DataflowVar(f"v{len(self._bindings)}", value.ty)
         self._bindings.append(relax.VarBinding(variable, value))
         return variable
@@ -161,6 +136,11 @@ class Body:
         count = len(kernel.inputs)
         tile = tuple(int(number) for number in arguments[count:])
         return KernelCall(function, kernel, tuple(arguments[:count]), tile, previous)
+
+    def reads(self, value: ir.Expr) -> Sequence[ir.Expr]:
+        """The tensors that a launch or a control reads, in a module that has been fused."""
+        call = self.kernel_call(value)
+        return control_operands(value) if call is None else call.inputs
 
     def add_kernel(self, kernel: Kernel, name: str) -> ir.GlobalVar:
         """Equal kernels get the same function."""
@@ -192,7 +172,7 @@ class Body:
         live, used = [relax.VarBinding(returned, result)], set(_names_in(result))
         for binding in reversed(self._bindings):
             is_annotation = isinstance(binding.var.ty, ir.TupleType) and not binding.var.ty.fields
-            if binding.var in used or is_annotation:
+            if binding.var in used or is_annotation or is_control(binding.value):
                 live.append(binding)
                 used.update(_names_in(binding.value))
         parameters = self.inputs + [each for each in self._weight_parameters if each in used]

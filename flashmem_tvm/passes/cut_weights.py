@@ -12,6 +12,7 @@ import tvm
 from tvm import ir, tirx
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.ir.calls import tensor_dtype
 from flashmem_tvm.ir.expr import (
     Axis,
     as_index,
@@ -28,7 +29,7 @@ from flashmem_tvm.ir.expr import (
 )
 from flashmem_tvm.ir.kernel import LANES, Kernel, samples
 from flashmem_tvm.ir.weights import Reader, Weight
-from flashmem_tvm.passes.body import Body, KernelCall, Weights, tensor_dtype
+from flashmem_tvm.passes.body import Body, KernelCall, Weights
 from flashmem_tvm.passes.precision import (
     Columns,
     Floats,

@@ -5,8 +5,9 @@ from collections import Counter
 import tvm
 from tvm import ir, relax
 
+from flashmem_tvm.ir.calls import live_shape, operator_of, tensor_dtype
 from flashmem_tvm.ir.expr import nodes_in
-from flashmem_tvm.passes.body import Body, Weights, operator_of, tensor_dtype, tensor_shape
+from flashmem_tvm.passes.body import Body, Weights
 
 
 def FoldBatchNorm(weights: Weights) -> tvm.transform.Pass:
@@ -35,7 +36,7 @@ def FoldBatchNorm(weights: Weights) -> tvm.transform.Pass:
 def _batch_norm(body: Body, call: ir.Call, used_once: dict[ir.Var, ir.Expr]) -> ir.Var:
     op, emit = relax.op, body.emit
     x, gamma, beta, mean, variance = call.args
-    rank = len(tensor_shape(x))
+    rank = len(live_shape(x))
     axis = call.attrs.axis % rank
 
     def along(vector: ir.Expr, dim: int) -> ir.Var:

@@ -10,8 +10,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from flashmem_tvm.ir.calls import is_control, operator_of, tensor_dtype, tensor_shape
+from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.weights import Codes, Weight
-from flashmem_tvm.passes.body import Body, Weights, operator_of, tensor_dtype, tensor_shape
+from flashmem_tvm.passes.body import Body, Weights
 
 # A result may outgrow its inputs only up to this size; a larger broadcast is free on the device.
 _MAX_GROWN_ELEMENTS = 1 << 16
@@ -34,7 +36,7 @@ def FoldWeights(weights: Weights) -> tvm.transform.Pass:
         body = Body(module, weights)
         for variable, value in body:
             sources = [body.weight(operand) for operand in _tensor_operands(value)]
-            if not isinstance(value, ir.Call) or None in sources:
+            if not isinstance(value, ir.Call) or None in sources or _needs_a_run(module, value):
                 body.keep(variable, value)
                 continue
             is_tuple = isinstance(value.ty, ir.TupleType)
@@ -53,6 +55,11 @@ def FoldWeights(weights: Weights) -> tvm.transform.Pass:
         return body.finish()
 
     return fold
+
+
+def _needs_a_run(module: tvm.IRModule, call: ir.Call) -> bool:
+    function = module[call.args[0]] if operator_of(call) == "call_tir" else None
+    return is_control(call) or any(map(sizes_in, (call, call.ty, function)))
 
 
 def _as_operand(body: Body, weight: Weight, dtype: str) -> ir.Expr:

@@ -6,9 +6,10 @@ import math
 import tvm
 from tvm import ir, tirx
 
+from flashmem_tvm.ir.calls import control_operands, tensor_dtype, tensor_shape
 from flashmem_tvm.ir.expr import cast, load, map_loads, new_buffer, shape_of
 from flashmem_tvm.ir.kernel import Kernel
-from flashmem_tvm.passes.body import Body, Weights, tensor_dtype, tensor_shape
+from flashmem_tvm.passes.body import Body, Weights
 
 # Smaller tensors do not decide the arena's size, so they keep their precision.
 _MIN_ELEMENTS = 1 << 16
@@ -45,10 +46,12 @@ def HalveActivations(weights: Weights) -> tvm.transform.Pass:
 def _halved(body: Body) -> set[ir.Var]:
     """The results to store as float16. The tiles of one result go together."""
     firsts: dict[ir.Var, ir.Var] = {}
+    handed_on: list[ir.Expr] = []
     for variable, value in body:
+        handed_on += control_operands(value)
         if (call := body.kernel_call(value)) is not None:
             firsts[variable] = variable if call.previous is None else firsts[call.previous]
-    returned = {firsts.get(output) for output in body.outputs()}
+    returned = {firsts.get(output) for output in (*body.outputs(), *handed_on)}
     return {
         variable
         for variable, first in firsts.items()

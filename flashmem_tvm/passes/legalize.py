@@ -1,19 +1,25 @@
 """Give every operator its TIR definition: TVM's, or ours where that one does not serve."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import ir, relax, te, tirx
 
-from flashmem_tvm.passes.body import operator_of, tensor_shape
+from flashmem_tvm.ir.calls import live_shape, operator_of, with_type
+from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions, sizes_in
+from flashmem_tvm.ir.sizes import product
 
 # Each input of a kernel is two of its arguments, and OpenCL promises only 1 KiB of those.
 _MAX_CONCAT_INPUTS = 16
 
+Definition = Callable[[relax.BlockBuilder, ir.Call], ir.Expr]
+
 
 def Legalize() -> tvm.transform.Pass:
-    definitions: dict[str, Callable[[relax.BlockBuilder, ir.Call], ir.Expr]] = {
+    definitions: dict[str, Definition] = {
         "relax.nn.layer_norm": _layer_norm,
         "relax.nn.group_norm": _group_norm,
         "relax.nn.instance_norm": _instance_norm,
@@ -23,7 +29,42 @@ def Legalize() -> tvm.transform.Pass:
     for rank in "123":
         definitions[f"relax.nn.conv{rank}d"] = _convolution
         definitions[f"relax.nn.conv{rank}d_transpose"] = _convolution
+    for name in ir.Op.list_op_names():
+        if define := definitions.get(name) or ir.Op.get(name).get_attr("FLegalize"):
+            definitions[name] = functools.partial(_with_own_type, define)
     return relax.transform.LegalizeOps(definitions)
+
+
+def _with_own_type(define: Definition, builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """A definition spells its result's sizes anew, and TVM cannot tell that they are the same."""
+    if not any(sizes_in(each.ty) for each in (call, *call.args)):
+        return define(builder, call)
+    result = (_reshape if operator_of(call) == "reshape" else define)(builder, call)
+    return with_type(result, call.ty) if operator_of(result) == "call_tir" else result
+
+
+def _reshape(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """In runs of axes that have equal volumes, so that only a merge costs a division."""
+    old, new = live_shape(call.args[0]), live_shape(call)
+    ends = {product(old[:dim]): dim for dim in range(len(old) + 1)}
+    pairs = [(ends[front], dim) for dim in range(len(new)) if (front := product(new[:dim])) in ends]
+    cuts = [(0, 0), *pairs, (len(old), len(new))]
+
+    def compute(x: te.Tensor) -> te.Tensor:
+        def element(*at: ir.Var) -> ir.Expr:
+            places = []
+            for (first, start), (last, stop) in itertools.pairwise(cuts):
+                position = as_dimension(0)
+                for dim in range(start, stop):
+                    position = position * as_dimension(new[dim]) + at[dim]
+                for dim in range(first, last):
+                    place = position // as_dimension(product(old[dim + 1 : last]))
+                    places.append(place % as_dimension(old[dim]) if dim > first else place)
+            return x(*places)
+
+        return te.compute(as_dimensions(new), element, "reshape")
+
+    return builder.call_te(compute, call.args[0], primfunc_name_hint="reshape")
 
 
 def _convolution(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
@@ -36,10 +77,10 @@ def _convolution(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
         attrs.out_layout,
     )
     spatial = [letter for letter in "DHW" if letter in data_layout]
-    data_size = dict(zip(data_layout, tensor_shape(call.args[0]), strict=True))
-    kernel_size = dict(zip(kernel_layout, tensor_shape(call.args[1]), strict=True))
-    out_size = dict(zip(out_layout, tensor_shape(call), strict=True))
-    ins, outs = data_size["C"] // groups, out_size["C"] // groups
+    data_size = dict(zip(data_layout, live_shape(call.args[0]), strict=True))
+    kernel_size = dict(zip(kernel_layout, map(int, live_shape(call.args[1])), strict=True))
+    out_size = dict(zip(out_layout, live_shape(call), strict=True))
+    ins, outs = int(data_size["C"]) // groups, int(out_size["C"]) // groups
 
     def compute(data: te.Tensor, kernel: te.Tensor) -> te.Tensor:
         taps = [te.reduce_axis((0, kernel_size[letter]), "tap") for letter in spatial]
@@ -56,7 +97,7 @@ def _convolution(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
                 else:
                     at[letter] = place[dim] * stride + reach
                 if transposed or int(attrs.padding[dim]) or int(attrs.padding[dim + len(spatial)]):
-                    inside += [at[letter] >= 0, at[letter] < size]
+                    inside += [at[letter] >= 0, at[letter] < as_dimension(size)]
             x = data(*(at[letter] for letter in data_layout))
             if inside:
                 x = tirx.if_then_else(tirx.all(*inside), x, tirx.const(0, data.dtype))
@@ -68,26 +109,29 @@ def _convolution(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
             return te.sum(x * kernel(*(at[letter] for letter in kernel_layout)), [*taps, channel])
 
         places = [out_size[letter] for letter in spatial]
-        grouped = te.compute(_sizes([out_size["N"], groups, outs, *places]), element, "grouped")
+        grouped = te.compute(
+            as_dimensions([out_size["N"], groups, outs, *places]), element, "grouped"
+        )
 
         def merged(*indices: ir.Var) -> ir.Expr:
             at = dict(zip(out_layout, indices, strict=True))
             return grouped(at["N"], at["C"] // outs, at["C"] % outs, *(at[x] for x in spatial))
 
-        return te.compute(_sizes(tensor_shape(call)), merged, "convolution")
+        return te.compute(as_dimensions(live_shape(call)), merged, "convolution")
 
     return builder.call_te(compute, *call.args, primfunc_name_hint="convolution")
 
 
-def _sizes(shape: Sequence[int]) -> list[ir.Expr]:
-    return [tirx.const(size, "int64") for size in shape]
-
-
 def _normalised(x: te.Tensor, axes: Sequence[int], epsilon: float) -> te.Tensor:
     """In two passes: TVM's mean of squares less squared mean cancels when the mean is large."""
-    topi, count = tvm.topi, math.prod(int(x.shape[axis]) for axis in axes)
-    centred = x - topi.sum(x, list(axes), keepdims=True) / tirx.const(count, x.dtype)
-    variance = topi.sum(centred * centred, list(axes), keepdims=True) / tirx.const(count, x.dtype)
+    topi, count = tvm.topi, math.prod(x.shape[axis] for axis in axes) * as_dimension(1)
+    count = (
+        tirx.const(count.value, x.dtype)
+        if isinstance(count, tirx.IntImm)
+        else count.astype(x.dtype)
+    )
+    centred = x - topi.sum(x, list(axes), keepdims=True) / count
+    variance = topi.sum(centred * centred, list(axes), keepdims=True) / count
     return centred * topi.rsqrt(variance + tirx.const(epsilon, x.dtype))
 
 
@@ -121,14 +165,14 @@ def _instance_norm(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
 
 
 def _group_norm(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    shape, groups = tensor_shape(call), int(call.attrs.num_groups)
+    shape, groups = live_shape(call), int(call.attrs.num_groups)
     channel = int(call.attrs.channel_axis) % len(shape)
     split = (*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :])
     axes = [int(axis) % len(shape) for axis in call.attrs.axes]
     axes = sorted([channel + 1, *(axis + (axis > channel) for axis in axes)])
 
     def normalise(x: te.Tensor) -> te.Tensor:
-        grouped = _normalised(tvm.topi.reshape(x, _sizes(split)), axes, call.attrs.epsilon)
+        grouped = _normalised(tvm.topi.reshape(x, as_dimensions(split)), axes, call.attrs.epsilon)
         return tvm.topi.reshape(grouped, x.shape)
 
     return _norm(builder, call, normalise, [channel])
@@ -151,7 +195,7 @@ def _concat(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
 
 def _take(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """A negative index counts from the end. `ReadRows` guards against one out of range."""
-    mode, shape = call.attrs.mode, tensor_shape(call.args[0])
+    mode, shape = call.attrs.mode, live_shape(call.args[0])
     axis = int(call.attrs.axis or 0) % len(shape)
 
     def compute(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
@@ -161,8 +205,8 @@ def _take(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
 
         def element(*at: ir.Var) -> ir.Expr:
             row = indices(*at[axis:end]).astype("int64")
-            return data(*at[:axis], tirx.Select(row < 0, row + shape[axis], row), *at[end:])
+            return data(*at[:axis], tirx.Select(row < 0, row + data.shape[axis], row), *at[end:])
 
-        return te.compute(_sizes(tensor_shape(call)), element, "take")
+        return te.compute(as_dimensions(live_shape(call)), element, "take")
 
     return builder.call_te(compute, *call.args, primfunc_name_hint="take")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import tvm
 from tvm import ir, relax
 
+from flashmem_tvm.ir.calls import live_shape, operator_of, tensor_shape
 from flashmem_tvm.ir.kernel import LANES
-from flashmem_tvm.passes.body import Body, Weights, operator_of, tensor_shape
+from flashmem_tvm.passes.body import Body, Weights
 
 # A merged result lives until its last part is used, so distant matmuls stay apart.
 _MAX_DISTANCE = 24
@@ -85,7 +86,7 @@ def _emit_merged(body: Body, x: ir.Expr, group: list[_Branch]) -> dict[ir.Var, i
     whole = emit(op.matmul(x, emit(op.concat([branch.weight for branch in group], 1))))
     if group[0].bias is not None:
         whole = emit(op.add(whole, emit(op.concat([branch.bias for branch in group], 0))))
-    last, start, parts = len(tensor_shape(whole)) - 1, 0, {}
+    last, start, parts = len(live_shape(whole)) - 1, 0, {}
     for branch in group:
         parts[branch.result] = emit(
             op.strided_slice(whole, [last], [start], [start + branch.columns])

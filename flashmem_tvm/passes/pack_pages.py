@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import tvm
 
+from flashmem_tvm.ir.calls import packed_name
 from flashmem_tvm.ir.expr import round_up
+from flashmem_tvm.ir.graph import FORK
 from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.package.program import ALIGNMENT_BYTES, Format, SlotClass
@@ -53,6 +55,8 @@ def PackPages(weights: Weights, page_bytes: int) -> tvm.transform.Pass:
         open_pages: dict[SlotClass, PageLayout] = {}
         placed: set[str] = set()
         for _, value in body:
+            if packed_name(value) == FORK:  # Reading stops there, so no page serves both sides.
+                open_pages.clear()
             if (call := body.kernel_call(value)) is None:
                 continue
             for operand, buffer in zip(call.inputs, call.kernel.inputs, strict=True):

@@ -9,10 +9,13 @@ import numpy as np
 import tvm
 from tvm import ir, relax, te, tirx
 
+from flashmem_tvm.ir.calls import live_shape, operator_of, tensor_dtype, tensor_shape, tensor_type
 from flashmem_tvm.ir.expr import ceil_div
-from flashmem_tvm.ir.graph import GUARDS
+from flashmem_tvm.ir.graph import GIVEN, GUARDS
+from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions
+from flashmem_tvm.ir.sizes import Extent, bound, is_fixed, product
 from flashmem_tvm.ir.weights import Reader, Weight
-from flashmem_tvm.passes.body import Body, Weights, operator_of, tensor_dtype, tensor_shape
+from flashmem_tvm.passes.body import Body, Weights
 from flashmem_tvm.passes.precision import Floats, Precision, Quantiser, choose_storage
 
 READ_ROWS = "flashmem.read_rows"
@@ -41,7 +44,8 @@ def ReadRows(weights: Weights, precision: Precision) -> tvm.transform.Pass:
     @tvm.transform.module_pass(opt_level=0, name="flashmem.ReadRows")
     def read_rows(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         body = Body(module, weights)
-        given = body.inputs[: len(body.inputs) - body.state_count]
+        named = range(len(body.inputs) - body.state_count)
+        given = [body.inputs[int(at)] for at in body.attributes.get(GIVEN, named)]
         origins = {each: each for each in given if tensor_dtype(each) in ("int32", "int64")}
         tables: dict[ir.Expr, tuple[ir.Var, Quantiser | None]] = {}
         guards: dict[ir.Var, str] = {}
@@ -54,7 +58,7 @@ def ReadRows(weights: Weights, precision: Precision) -> tvm.transform.Pass:
                         tables[data] = _add_table(body, weight, precision)
                     rows = _emit_rows(body, *tables[data], origins[indices], weight)
                     rows = body.emit(relax.op.astype(rows, tensor_dtype(value)))
-                    body.keep(variable, relax.op.reshape(rows, tensor_shape(value)))
+                    body.keep(variable, relax.op.reshape(rows, as_dimensions(live_shape(value))))
                     continue
             if operator == "gather_elements" or (operator == "take" and value.attrs.mode == "fast"):
                 guards |= _guard(body, value)
@@ -73,7 +77,7 @@ def _table(body: Body, take: ir.Call) -> Weight | None:
     if weight is None or (take.attrs.axis or 0) % len(weight.shape):
         return None
     is_large = math.prod(weight.shape) >= _MIN_TABLE_ELEMENTS
-    is_sparse = math.prod(tensor_shape(take.args[1])) < weight.shape[0]
+    is_sparse = bound(product(live_shape(take.args[1]))) < weight.shape[0]
     return weight if is_large and is_sparse and tensor_dtype(take) == "float32" else None
 
 
@@ -128,8 +132,8 @@ def _packed_rows(quantiser: Quantiser, width: int, within: slice) -> np.ndarray:
 def _emit_rows(
     body: Body, table: ir.Var, quantiser: Quantiser | None, indices: ir.Var, weight: Weight
 ) -> ir.Var:
-    count, width = math.prod(tensor_shape(indices)), math.prod(weight.shape[1:])
-    result = relax.TensorType([count, tensor_shape(table)[1]], tensor_dtype(table))
+    count, width = product(live_shape(indices)), math.prod(weight.shape[1:])
+    result = tensor_type((count, tensor_shape(table)[1]), tensor_dtype(table))
     rows = body.emit(relax.call_pure_packed(READ_ROWS, table, indices, ty_args=result))
     if quantiser is None:
         return rows
@@ -147,7 +151,7 @@ def _emit_rows(
             )
             return (code.astype("float32") - zero) * scale
 
-        return te.compute((count, width), element, "decode_rows")
+        return te.compute((words.shape[0], width), element, "decode_rows")
 
     return body.emit_te(decode, rows)
 
@@ -156,11 +160,19 @@ def _guard(body: Body, gather: ir.Call) -> dict[ir.Var, str]:
     op, emit, (data, indices) = relax.op, body.emit, gather.args
     if body.weight(indices) is not None:
         return {}
-    size = tensor_shape(data)[gather.attrs.axis or 0]
+    size = live_shape(data)[gather.attrs.axis or 0]
     indices = emit(op.astype(indices, "int64"))
-    above = emit(op.greater_equal(indices, relax.const(size, "int64")))
-    below = emit(op.less(indices, relax.const(-size, "int64")))
+
+    def scalar(value: Extent) -> ir.Expr:
+        if isinstance(value, int):
+            return relax.const(value, "int64")
+        return body.emit_te(lambda: te.compute((), lambda: as_dimension(value), "size"))
+
+    above = emit(op.greater_equal(indices, scalar(size)))
+    below = emit(op.less(indices, scalar(-size)))
     flag = emit(op.max(emit(op.astype(emit(op.logical_or(above, below)), "int32"))))
+    if not is_fixed(live_shape(indices)):  # The largest of no flags is not 0.
+        flag = emit(op.maximum(flag, relax.const(0, "int32")))
     weight = body.weight(data)
     source = "a tensor" if weight is None else repr(weight.name)
     return {

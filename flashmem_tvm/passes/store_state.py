@@ -5,9 +5,10 @@ from collections import defaultdict
 import tvm
 from tvm import ir
 
-from flashmem_tvm.ir.expr import Axis, load, new_buffer
+from flashmem_tvm.ir.calls import tensor_dtype, tensor_shape
 from flashmem_tvm.ir.kernel import Kernel
-from flashmem_tvm.passes.body import Body, Weights, tensor_dtype, tensor_shape
+from flashmem_tvm.passes.body import Body, Weights
+from flashmem_tvm.passes.copies import copy_kernel
 
 
 def StoreState(weights: Weights) -> tvm.transform.Pass:
@@ -37,8 +38,7 @@ def _stores(body: Body) -> dict[int, list[tuple[ir.Var, ir.Var]]]:
     read: dict[ir.Var, int] = {}
     for position, (variable, value) in enumerate(body):
         made[variable] = position
-        if (call := body.kernel_call(value)) is not None:
-            read |= dict.fromkeys(call.inputs, position)
+        read |= dict.fromkeys(body.reads(value), position)
     due = defaultdict(list)
     states, next_values = body.inputs[-body.state_count :], body.outputs()[body.next_states()]
     for state, next_value in zip(states, next_values, strict=True):
@@ -47,6 +47,5 @@ def _stores(body: Body) -> dict[int, list[tuple[ir.Var, ir.Var]]]:
 
 
 def _copy(state: ir.Var) -> Kernel:
-    source, target = (new_buffer(name, tensor_shape(state), tensor_dtype(state)) for name in "xy")
-    b, m, n = Axis.new("b", 1), Axis.new("m", 1), Axis.new("n", *tensor_shape(state))
-    return Kernel((source,), target, b, m, n, (), n.var, load(source, [n.var]))
+    (size,) = tensor_shape(state)
+    return copy_kernel(size, size, tensor_dtype(state), size)

@@ -8,12 +8,11 @@ import json
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import BinaryIO
 
-from flashmem_tvm.compiler.stages import Lowered, Settings
+from flashmem_tvm.compiler.packaging import Compiled
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import replace_program
 from flashmem_tvm.package.program import Format, Program
@@ -35,27 +34,12 @@ _MIN_GAIN = 0.02
 _STARVED_SHARE = 0.25
 
 
-@dataclass(frozen=True)
-class Compiled:
-    entries: Sequence[Lowered]
-    settings: Settings | None
-
-
 # Writes a package in which the contractions with the named weights are split.
 Build = Callable[[BinaryIO, Collection[str]], Compiled]
 
 
-def request_for(
-    profile: str | os.PathLike[str] | None, budget: int | str | None, goal: str
-) -> Request | None:
+def request_for(profile: str | os.PathLike[str], budget: int | str | None, goal: str) -> Request:
     """From `compile`'s arguments, which are checked before the long work begins."""
-    if profile is None:
-        if budget is not None or goal != Goal.COLD:
-            raise Error(
-                "a budget and a goal are for planning, which needs a profile too; without one, "
-                "give the budget when you load the package"
-            )
-        return None
     require("ortools.sat.python.cp_model", "plan", "compiling for a profile")
     budget_bytes = None if budget is None else parse_size(budget)
     return Request(find_profile(profile), budget_bytes, Goal.parse(goal))

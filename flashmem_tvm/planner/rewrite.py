@@ -14,7 +14,8 @@ from collections.abc import Callable, Sequence
 import tvm
 
 from flashmem_tvm.codegen.opencl import generate
-from flashmem_tvm.compiler.stages import Lowered, Settings
+from flashmem_tvm.compiler.packaging import Settings
+from flashmem_tvm.compiler.stages import Lowered
 from flashmem_tvm.ir.sizes import Size
 from flashmem_tvm.lowering.default_plan import default_plan
 from flashmem_tvm.package.program import (

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from tvm import ir, relax, tirx
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends.builder import DEVICE_TYPES, HALF_TYPES
-from flashmem_tvm.passes.body import operator_of
+from flashmem_tvm.frontends.tensor import DEVICE_TYPES, HALF_TYPES
+from flashmem_tvm.ir.calls import operator_of
 from flashmem_tvm.relax_build.to_graph import leaf_types
 
 _MAX_REASONS = 20
@@ -19,9 +19,7 @@ def check_function(name: str, function: relax.Function) -> None:
         reasons |= {f"parameter {parameter.name} {x}": None for x in _type_problems(parameter.ty)}
     # What is wrong with a parameter would otherwise be repeated for every value made from it.
     if not reasons:
-        for block in function.body.blocks:
-            for binding in block.bindings:
-                reasons |= dict.fromkeys(_binding_problems(binding))
+        reasons = dict.fromkeys(_problems(function.body))
     if not reasons:
         reasons = {f"the result {x}": None for x in _type_problems(function.body.body.ty)}
     if reasons:
@@ -46,10 +44,16 @@ def _has_bfloat16(kind: ir.Type) -> bool:
     return any(str(getattr(leaf, "dtype", "")) == "bfloat16" for leaf in leaf_types(kind))
 
 
+def _problems(body: relax.SeqExpr) -> Iterator[str]:
+    for block in body.blocks:
+        for binding in block.bindings:
+            yield from _binding_problems(binding)
+
+
 def _binding_problems(binding: relax.Binding) -> Iterator[str]:
     value = binding.value
     if isinstance(value, relax.If):
-        yield "it chooses a branch at run time"
+        yield from (*_problems(value.true_branch), *_problems(value.false_branch))
     elif isinstance(value, relax.Function):
         yield "it defines a function at run time"
     elif isinstance(value, ir.Call):
@@ -72,9 +76,7 @@ def _type_problems(kind: ir.Type) -> Iterator[str]:
         yield "is not a tensor"
     elif not isinstance(kind.shape, relax.ShapeExpr):
         yield "has an unknown shape"
-    elif symbols := [str(size) for size in kind.shape.values if not isinstance(size, tirx.IntImm)]:
-        yield f"has the symbolic size {', '.join(symbols)} (see relax.transform.BindSymbolicVars)"
-    elif 0 in map(int, kind.shape.values):
+    elif any(isinstance(size, tirx.IntImm) and size.value == 0 for size in kind.shape.values):
         yield "has no elements"
     elif str(kind.dtype) not in (*DEVICE_TYPES, *HALF_TYPES):
         yield f"has the unsupported type {kind.dtype}"

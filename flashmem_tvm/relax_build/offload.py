@@ -13,6 +13,7 @@ from tvm import ir, relax, tirx
 from flashmem_tvm.compiler.api import compile_graphs
 from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.errors import Error
+from flashmem_tvm.frontends.shapes import Given
 from flashmem_tvm.relax_build import external
 from flashmem_tvm.relax_build.checks import check_function, check_interface
 from flashmem_tvm.relax_build.params import Params, bind_params
@@ -41,6 +42,7 @@ def transform(
     arithmetic: str = "fp32",
     functions: Sequence[str] | None = None,
     side_file: FilePath | None = None,
+    shapes: Given | None = None,
 ) -> tvm.transform.Pass:
     """A module pass after which `relax.build(module, "llvm")` runs on the GPU within `budget`.
 
@@ -48,7 +50,8 @@ def transform(
     `relax.frontend.detach_params` lists them; those parameters leave the signature. `functions`
     are the ones to compile, by default every public one. They share the budget. The weights are
     linked into an exported library, unless `side_file` names a package to write and ship beside
-    it. The other options are those of `flashmem.compile` and `flashmem.load`.
+    it. `shapes` gives ranges to symbolic sizes, by parameter. The other options are those of
+    `flashmem.compile` and `flashmem.load`.
     """
     if isinstance(budget, tvm.IRModule):
         raise Error("transform makes a pass; apply it as flashmem.transform(budget=...)(module)")
@@ -63,7 +66,12 @@ def transform(
         bound = bind_params(chosen, params)
         for name, function in chosen.items():
             check_interface(name, function, bound[name])
-        graphs = {name: to_graph(module, each, bound[name]) for name, each in chosen.items()}
+        known = {each.name for function in chosen.values() for each in function.params}
+        if strangers := [name for name in shapes or () if name not in known]:
+            raise Error(f"shapes has {strangers[0]!r}; choose from {', '.join(sorted(known))}")
+        graphs = {
+            name: to_graph(module, each, bound[name], shapes or {}) for name, each in chosen.items()
+        }
 
         linked = side_file is None
         package = _temporary_package() if side_file is None else Path(side_file).absolute()

@@ -8,8 +8,8 @@ import tvm
 from tvm import ir, relax
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.ir.calls import tensor_dtype, tensor_shape
 from flashmem_tvm.ir.weights import Weight
-from flashmem_tvm.passes.body import tensor_dtype, tensor_shape
 
 # By parameter name; or, as `relax.frontend.detach_params` gives them, a list by function name.
 Params = Mapping[Any, Any] | Sequence[Any]

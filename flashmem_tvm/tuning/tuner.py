@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from flashmem_tvm.compiler.options import DEFAULT_PAGE_BYTES, Options
-from flashmem_tvm.compiler.stages import Lowered, PackageBuilder, Settings, lower
+from flashmem_tvm.compiler.packaging import PackageBuilder, Settings
+from flashmem_tvm.compiler.stages import Lowered, lower
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph
 from flashmem_tvm.runtime import Model, inspect

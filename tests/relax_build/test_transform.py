@@ -213,8 +213,8 @@ def symbolic():
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (symbolic, {}, "parameter x has the symbolic size batch"),
-        (branching, {}, r"it calls my_kernel.*\n.*chooses a branch"),
+        (symbolic, {}, "the symbolic size batch has no range"),
+        (branching, {}, r"it calls my_kernel"),
         (lambda: module_of(op.unique, variable()), {}, "unique has an unknown shape"),
         (lambda: module_of(op.cumsum, variable()), {}, "cannot run on the GPU: cumsum"),
         (lambda: module_of(op.exp, variable(dtype="float64")), {}, "unsupported type float64"),

@@ -11,7 +11,8 @@ import numpy as np
 
 import flashmem_tvm as flashmem
 from flashmem_tvm.compiler.options import Options
-from flashmem_tvm.compiler.stages import PackageBuilder, lower
+from flashmem_tvm.compiler.packaging import PackageBuilder
+from flashmem_tvm.compiler.stages import lower
 from flashmem_tvm.frontends import load_model
 from tests.frontends.harness import assert_close, floats, ints, make_model, run_onnxruntime
 from tests.small_models import node, rounded

@@ -1,13 +1,15 @@
 """The ONNX front end."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported, build_graph
+from flashmem_tvm.frontends.builder import Builder
+from flashmem_tvm.frontends.inputs import Inputs
 from flashmem_tvm.frontends.onnx_format.decoder import Decoder
 from flashmem_tvm.frontends.onnx_format.functions import opset_versions
 from flashmem_tvm.frontends.onnx_format.tensors import TensorReader
@@ -15,27 +17,25 @@ from flashmem_tvm.frontends.onnx_format.walk import Refused, Scope, Walker
 from flashmem_tvm.frontends.onnx_format.wire import parse_model
 from flashmem_tvm.frontends.operators.node import Value, numpy_type
 from flashmem_tvm.frontends.refusals import Refusals
-from flashmem_tvm.frontends.shapes import Declared, resolve_shapes
+from flashmem_tvm.frontends.shapes import Declared, InputShapes
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 from flashmem_tvm.ir.graph import Graph
 from flashmem_tvm.ir.weights import Weight
 
 
-def import_onnx_file(
-    path: Path, shapes: Mapping[str, Sequence[int]], max_length: int | None = None
-) -> Graph:
-    return import_onnx(parse_model(path), shapes, path=path, max_length=max_length)
+def import_onnx_file(path: Path, given: Inputs) -> Graph:
+    return import_onnx(parse_model(path), given, path=path)
 
 
 def import_onnx(
     model: onnx.ModelProto,
-    shapes: Mapping[str, Sequence[int]],
+    given: Inputs,
     path: Path | None = None,
     weights: Mapping[str, Weight] | None = None,
-    max_length: int | None = None,
 ) -> Graph:
     """`path` locates external data. `weights` gives values to names that the model leaves open.
 
-    With `max_length` the model is a decoder, whose past and present tensors become state.
+    With a maximum length the model is a decoder, whose past and present tensors become state.
     """
     graph = model.graph
     opsets = opset_versions(model.opset_import)
@@ -45,21 +45,34 @@ def import_onnx(
     }
     constants = {*values, *(tensor.name for tensor in graph.initializer)}
     inputs = {entry.name: entry.type for entry in graph.input if entry.name not in constants}
+    tensors = {name: kind for name, kind in inputs.items() if kind.HasField("tensor_type")}
+    pinned = given.constants(
+        {
+            n: (_declared(kind), _element_type(kind) if n in given.values else "")
+            for n, kind in tensors.items()
+        }
+    )
     # An input that is no tensor needs no shape: it is refused below.
-    shapes = {**{n: () for n, kind in inputs.items() if not kind.HasField("tensor_type")}, **shapes}
+    shapes = {**dict.fromkeys(inputs.keys() - tensors.keys(), ()), **given.shapes}
+    shapes |= {name: array.shape for name, array in pinned.items()}
     declared = {name: _declared(kind) for name, kind in inputs.items()}
     decoder = None
-    if max_length is not None:
+    if given.max_length is not None:
         types = {name: _element_type(kind) for name, kind in inputs.items()}
-        decoder = Decoder(declared, types, [entry.name for entry in graph.output], max_length)
-    fixed = resolve_shapes(declared, shapes) if decoder is None else decoder.open_shapes(shapes)
+        decoder = Decoder(declared, types, [entry.name for entry in graph.output], given.max_length)
+    fixed = InputShapes(declared, shapes) if decoder is None else decoder.open_shapes(shapes)
+    builder = Builder(given.max_extent)
 
-    def fill(builder: Builder) -> dict[str, Tensor]:
+    def fill() -> dict[str, Tensor]:
         refusals = Refusals()
+        fixed.require_steps(builder)
         for name, shape in fixed.items():
-            values[name] = Refused()
-            with refusals.collecting(f"input {name!r}"):
-                values[name] = builder.add_input(name, shape, _element_type(inputs[name]))
+            values[name] = (
+                Tensor.from_array(pinned[name], name=name) if name in pinned else Refused()
+            )
+            if name not in pinned:
+                with refusals.collecting(f"input {name!r}"):
+                    values[name] = builder.add_input(name, shape, _element_type(inputs[name]))
         if decoder is not None:
             values.update(decoder.begin(builder, fixed))
         walker = Walker(builder, model, TensorReader(path), refusals)
@@ -72,7 +85,7 @@ def import_onnx(
         refusals.check()
         return outputs if decoder is None else decoder.end(builder, outputs)
 
-    return build_graph(fill)
+    return replace(builder.graph(fill), values=pinned)
 
 
 def _check_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> None:

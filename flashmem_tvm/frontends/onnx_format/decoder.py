@@ -13,8 +13,11 @@ import numpy as np
 from tvm import relax
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends.builder import Builder, Tensor, compute_type
-from flashmem_tvm.frontends.shapes import Declared, resolve_shapes
+from flashmem_tvm.frontends.builder import Builder
+from flashmem_tvm.frontends.shapes import Declared, Given, InputShapes
+from flashmem_tvm.frontends.spans import Span
+from flashmem_tvm.frontends.tensor import Tensor, compute_type
+from flashmem_tvm.ir.sizes import Shape, Size, bound
 
 # The names that exporters give these inputs.
 MASK, POSITIONS, USE_CACHE = "attention_mask", "position_ids", "use_cache_branch"
@@ -50,18 +53,22 @@ class Decoder:
         supplied = {*self._presents, MASK, POSITIONS, USE_CACHE}
         self._open = {name: sizes for name, sizes in inputs.items() if name not in supplied}
 
-    def open_shapes(self, given: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+    def open_shapes(self, given: Given) -> InputShapes:
         """The inputs that the caller still gives. The first is the tokens, or their embeddings."""
-        shapes = resolve_shapes(self._open, given)
+        shapes = InputShapes(self._open, given)
         name, shape = next(iter(shapes.items()), ("", ()))
-        if len(shape) < 2 or not 0 < shape[1] < self._max_length:
+        if (
+            len(shape) < 2
+            or isinstance(shape[0], Size)
+            or not 0 < bound(shape[1]) < self._max_length
+        ):
             raise Error(
-                f"the decoder's first input {name!r} has shape {list(shape)}; it must be a batch "
-                f"of fewer tokens than the maximum length, {self._max_length}"
+                f"the decoder's first input {name!r} has shape {list(shape)}; it must be a "
+                f"fixed batch of fewer tokens than the maximum length, {self._max_length}"
             )
         return shapes
 
-    def begin(self, b: Builder, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    def begin(self, b: Builder, shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
         """Values for the inputs that the caller no longer gives."""
         (batch, count), length = next(iter(shapes.values()))[:2], self._max_length
         before = b.add_state((1,), "int32")
@@ -74,7 +81,7 @@ class Decoder:
         first = b.apply(relax.op.minimum, before, length - count)
         rows = {
             MASK: b.apply(relax.op.less, ages, after),
-            POSITIONS: b.add(first, Tensor.from_array(np.arange(count), "int32")),
+            POSITIONS: b.add(first, b.arange(count, "int32")),
         }
         values = {
             name: b.broadcast(b.cast(row, compute_type(self._types[name])), (batch, row.size))
@@ -82,10 +89,10 @@ class Decoder:
         }
         values[USE_CACHE] = Tensor.from_array([True])
         for name in self._presents:
-            shape, axis = self._cache_shape(name, batch)
+            shape, axis = self._cache_shape(name, int(batch))
             dtype = "float16" if self._types[name] == "float16" else compute_type(self._types[name])
             self._states[name] = b.add_state(shape, dtype)
-            kept = b.slice(self._states[name], {axis: range(count, length)})
+            kept = b.slice(self._states[name], {axis: Span.between(count, length)})
             values[name] = b.cast(kept, compute_type(dtype))
         return values
 

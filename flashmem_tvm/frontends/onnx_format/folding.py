@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import Tensor
 from flashmem_tvm.frontends.operators.node import Node, tensor_type
+from flashmem_tvm.frontends.tensor import Tensor
 
 # Shape inference reads the values of operands up to this size.
 _MAX_SHAPE_OPERAND = 64

@@ -5,8 +5,8 @@ from typing import Any
 
 import onnx
 
-from flashmem_tvm.frontends.builder import Tensor
 from flashmem_tvm.frontends.operators.node import Node, tensor_type
+from flashmem_tvm.frontends.tensor import Tensor
 
 # onnx.defs.OpSchema, whose type stubs lack its function bodies.
 Schema = Any

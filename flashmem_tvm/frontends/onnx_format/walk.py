@@ -14,13 +14,14 @@ from onnx import AttributeProto, helper
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import SCANT_ELEMENTS, Builder, Tensor, Unsupported
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.onnx_format import functions
 from flashmem_tvm.frontends.onnx_format.folding import fold
 from flashmem_tvm.frontends.onnx_format.tensors import TensorReader
 from flashmem_tvm.frontends.operators import CONVERTERS, convert
 from flashmem_tvm.frontends.operators.node import Node, Value
-from flashmem_tvm.frontends.refusals import Refusals
+from flashmem_tvm.frontends.refusals import Refusals, RefusedRegion
+from flashmem_tvm.frontends.tensor import SCANT_ELEMENTS, Tensor, Unsupported
 
 OLDEST_OPSET = 7
 # Folded constants stay in memory. Past this, all but the smallest are left to the compiler.
@@ -32,7 +33,7 @@ class Refused:
 
 
 class _RefusedWithin(Error):
-    """Leaves a subgraph whose refusals are already recorded."""
+    """Leaves a node that has a refused operand, whose cause is already recorded."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Walker:
             blamed = scope.caller or proto
             try:
                 with self._refusals.collecting(_qualified(blamed), blamed.name):
+                    self._builder.place = f"{_qualified(blamed)} {blamed.name or names[0]!r}"
                     values = self._node(functions.with_arguments(proto, scope.arguments), scope)
                     if any(proto.output[len(values) :]):
                         raise Unsupported(f"only {len(values)} of its outputs are supported")
@@ -171,7 +173,13 @@ class Walker:
         self._count_operator()
         bound = dict(zip((entry.name for entry in graph.input), inputs, strict=True))
         inner = replace(scope, values=scope.values.new_child({**bound}), depth=scope.depth + 1)
-        outputs = self.graph(graph, inner)
+        outer, self._refusals, place = self._refusals, Refusals(), self._builder.place
+        try:
+            outputs = self.graph(graph, inner)
+        finally:
+            refusals, self._refusals, self._builder.place = self._refusals, outer, place
+        if refusals.lines():
+            raise RefusedRegion(refusals)
         values = [x for x in outputs if not isinstance(x, Refused)]
         if len(values) != len(outputs):
             raise _RefusedWithin

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from flashmem_tvm.frontends.builder import Tensor
 from flashmem_tvm.frontends.operators import (  # noqa: F401 (importing registers the converters)
     constants,
     control_flow,
@@ -23,6 +22,7 @@ from flashmem_tvm.frontends.operators import (  # noqa: F401 (importing register
     sequences,
 )
 from flashmem_tvm.frontends.operators.node import CONVERTERS, Node, Value
+from flashmem_tvm.frontends.tensor import Tensor
 
 __all__ = ["CONVERTERS", "convert"]
 

@@ -1,12 +1,14 @@
-"""Operators whose results are known at compile time, because every shape is."""
+"""Operators whose results follow from constants and shapes."""
 
 import math
 
 import numpy as np
+from tvm import relax
 
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import Tensor, Unsupported, compute_type
 from flashmem_tvm.frontends.operators.node import Node, converts, numpy_type
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported, compute_type
+from flashmem_tvm.ir.sizes import is_fixed, maximum
 from flashmem_tvm.ir.weights import Weight
 
 _LITERAL_TYPES = {"float": "float32", "int": "int64", "string": "object"}
@@ -22,26 +24,28 @@ def _constant(node: Node) -> Tensor:
 
 @converts("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
-    shape = node.required(0, "shape")
+    shape = node.required_sizes(0, "shape")
     limits.check_shape("the result of ConstantOfShape", shape)
     value = node.attrs["value"].array() if "value" in node.attrs else np.float32(0)
-    return Tensor.from_array(np.broadcast_to(value.reshape(()), shape))
+    return node.builder.full(shape, value.reshape(()))
 
 
 @converts("Shape")
 def _shape(node: Node) -> Tensor:
-    return Tensor.from_array(
+    return Tensor.from_sizes(
         node[0].shape[node.attrs.get("start") : node.attrs.get("end")], "int64"
     )
 
 
 @converts("Size")
 def _size(node: Node) -> Tensor:
-    return Tensor.from_array(node[0].size, "int64")
+    return Tensor.from_sizes(node[0].size, "int64")
 
 
 @converts("Range")
 def _range(node: Node) -> Tensor:
+    if any(x.sizes is not None for x in node.tensors):
+        return _live_range(node)
     start, limit, delta = (node.known(x, "range").item() for x in node.tensors)
     if delta == 0:
         raise Unsupported("its step is zero")
@@ -52,11 +56,28 @@ def _range(node: Node) -> Tensor:
     )
 
 
+def _live_range(node: Node) -> Tensor:
+    b, (start, limit, delta) = node.builder, (node.builder.reshape(x, ()) for x in node.tensors)
+    step = node.known(delta, "step").item()
+    if step == 0:
+        raise Unsupported("its step is zero")
+    distance = b.subtract(limit, start) if step > 0 else b.subtract(start, limit)
+    if start.dtype == "float32":
+        steps = b.cast(b.apply(relax.op.ceil, b.divide(distance, abs(step))), "int64")
+    else:
+        steps = b.divide(b.add(distance, abs(step) - 1), abs(step))
+    count = steps.sizes.item() if steps.sizes is not None else node.known(steps, "length").item()
+    return b.add(b.multiply(b.arange(maximum(count, 0), start.dtype), delta), start)
+
+
 @converts("EyeLike")
 def _eye_like(node: Node) -> Tensor:
     (rows, columns), diagonal = node[0].shape, node.attrs["k"]
     dtype = numpy_type(node.attrs["dtype"]).name if "dtype" in node.attrs else node[0].dtype
-    dtype = compute_type(dtype)
+    dtype, b = compute_type(dtype), node.builder
+    if not is_fixed(node[0].shape):
+        across = b.add(b.reshape(b.arange(rows), (rows, 1)), diagonal)
+        return b.cast(b.apply(relax.op.equal, across, b.arange(columns)), dtype)
     return Tensor.from_weight(
         Weight("eye", (rows, columns), dtype, lambda: np.eye(rows, columns, diagonal, dtype))
     )

@@ -1,13 +1,16 @@
 """Convolutions, and the window arithmetic that pooling shares with them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm import relax
 
-from flashmem_tvm.frontends.builder import Tensor, Unsupported
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.movement import pad_with
 from flashmem_tvm.frontends.operators.node import Node, along, converts
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
+from flashmem_tvm.ir.sizes import Extent, Size, is_fixed, less, maximum
 
 nn = relax.op.nn
 
@@ -16,23 +19,32 @@ nn = relax.op.nn
 class Window:
     """How a kernel slides along one axis of `size` elements."""
 
-    size: int
+    size: Any  # a number or a `Size`, like the two pads
     kernel: int
     stride: int
     dilation: int
-    before: int = 0
-    after: int = 0
+    before: Any = 0
+    after: Any = 0
 
     @property
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
+    @property
+    def count(self) -> Extent:
+        return (self.before + self.size + self.after - self.span) // self.stride + 1
+
     def padded_same(self, extra_after: bool = True) -> "Window":
         """Padded so that there is one result for every `stride` elements."""
-        total = max((self.size - 1) // self.stride * self.stride + self.span - self.size, 0)
-        return self.padded_by(total, extra_after)
+        total = maximum((self.size - 1) // self.stride * self.stride + self.span - self.size, 0)
+        padded = self.padded_by(total, extra_after)
+        if not isinstance(total, Size):
+            return padded
+        # The far end may then be negative, which drops what no window reaches.
+        covered = (self.size - 1) // self.stride * self.stride + self.span
+        return replace(padded, after=covered - self.size - padded.before)
 
-    def padded_by(self, total: int, extra_after: bool) -> "Window":
+    def padded_by(self, total: Extent, extra_after: bool) -> "Window":
         before = total // 2 if extra_after else total - total // 2
         return Window(self.size, self.kernel, self.stride, self.dilation, before, total - before)
 
@@ -68,6 +80,24 @@ def window_attributes(axes: Sequence[Window]) -> dict[str, list[int]]:
     }
 
 
+def slide(
+    b: Builder, x: Tensor, first_axis: int, axes: Sequence[Window], filler: float = 0
+) -> tuple[Tensor, list[Window]]:
+    """`x` and its windows, with padding of a fixed width. Other padding is added to `x`."""
+    for axis in axes:
+        if isinstance(axis.size, Size):
+            b.require(less(0, axis.count), f"the size {axis.size} is too small for its window")
+    if all(is_fixed((axis.before, axis.after)) for axis in axes):
+        return x, list(axes)
+    # Exactly what the windows cover, so that the result's size is the plain `count`.
+    covered = [(axis.count - 1) * axis.stride + axis.span for axis in axes]
+    widths: list[tuple[Extent, Extent]] = [(0, 0)] * x.rank
+    for at, (axis, size) in enumerate(zip(axes, covered, strict=True), first_axis):
+        widths[at] = axis.before, size - axis.before - axis.size
+    bare = [Window(n, a.kernel, a.stride, a.dilation) for a, n in zip(axes, covered, strict=True)]
+    return pad_with(b, x, widths, Tensor.from_array(filler, x.dtype)), bare
+
+
 def _auto_pad(node: Node) -> str:
     return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "") or "NOTSET"
 
@@ -80,8 +110,10 @@ def _spatial_rank(x: Tensor) -> int:
 
 def convolve(node: Node, x: Tensor, kernel: Tensor) -> Tensor:
     operator = (nn.conv1d, nn.conv2d, nn.conv3d)[_spatial_rank(x) - 1]
-    attributes = window_attributes(windows(node, x.shape[2:], kernel.shape[2:]))
-    return node.builder.apply(operator, x, kernel, groups=node.attrs["group"], **attributes)
+    b, groups = node.builder, node.attrs["group"]
+    x = b.fit(x, {1: kernel.shape[1] * groups})
+    x, axes = slide(b, x, 2, windows(node, x.shape[2:], kernel.shape[2:]))
+    return b.apply(operator, x, kernel, groups=groups, **window_attributes(axes))
 
 
 def add_bias(node: Node, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -97,6 +129,7 @@ def _conv(node: Node) -> Tensor:
 @converts("ConvTranspose")
 def _conv_transpose(node: Node) -> Tensor:
     b, x, kernel = node.builder, node[0], node[1]
+    x = b.fit(x, {1: kernel.shape[0]})
     rank, mode = _spatial_rank(x), _auto_pad(node)
     axes = explicit_windows(node, x.shape[2:], kernel.shape[2:])
     extra = node.attrs.get("output_padding") or [0] * rank

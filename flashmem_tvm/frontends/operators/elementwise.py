@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from flashmem_tvm.frontends.builder import Tensor, compute_type, reduction_axis, require_device_type
+from flashmem_tvm.frontends.builder import reduction_axis
 from flashmem_tvm.frontends.operators.node import Node, converts, numpy_type
 from flashmem_tvm.frontends.operators.reduction import PRODUCT
+from flashmem_tvm.frontends.shape_arithmetic import evaluate
+from flashmem_tvm.frontends.tensor import Tensor, compute_type, require_device_type
 
 op = relax.op
 _DIRECT = {
@@ -94,7 +96,7 @@ def _cast(node: Node) -> Tensor:
 @converts("Where")
 def _where(node: Node) -> Tensor:
     b, (condition, *branches) = node.builder, node.tensors
-    shape = np.broadcast_shapes(*(x.shape for x in node.tensors))
+    shape = b.broadcast_shapes(*(x.shape for x in node.tensors))
     if condition.is_constant and condition.size == 1:
         return b.broadcast(branches[0 if condition.array().item() else 1], shape)
     return b.apply(op.where, *node.tensors)
@@ -129,7 +131,7 @@ def _pow(node: Node) -> Tensor:
 def _integer_power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
     """Exact where the result fits: only 0, 1 and -1 have powers beyond the 63rd that do."""
     b = node.builder
-    shape = np.broadcast_shapes(base.shape, exponent.shape)
+    shape = b.broadcast_shapes(base.shape, exponent.shape)
 
     def product(index: Any, x: Any, n: Any) -> Any:
         step = reduction_axis(64)
@@ -151,6 +153,8 @@ def _integer_power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
 @converts("Mod")
 def _mod(node: Node) -> Tensor:
     b, truncated = node.builder, node.attrs["fmod"]
+    if (known := evaluate(op.mod if truncated else op.floor_mod, *node.tensors)) is not None:
+        return known
     if node[0].dtype != "float32":
         return b.map("mod", tirx.truncmod if truncated else tirx.floormod, *node.tensors)
 

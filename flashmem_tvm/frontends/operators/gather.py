@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported
+from flashmem_tvm.frontends import limits, shape_arithmetic
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.node import Node, along, converts, from_front, replaced
+from flashmem_tvm.frontends.spans import Span, from_start
+from flashmem_tvm.frontends.tensor import Misfit, Tensor
+from flashmem_tvm.ir.sizes import Extent, Size, bound, is_fixed, less
 
 
 @converts("Gather")
@@ -18,6 +21,9 @@ def _gather(node: Node) -> Tensor:
 
 def take(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """The compiler gives `take` ONNX's meaning: it wraps negative indices and checks the range."""
+    if indices.sizes is not None and indices.size == 1:
+        taken = b.slice(x, {axis: Span(from_start(indices.sizes.item(), x.shape[axis]), 1)})
+        return b.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     if indices.is_constant:
         return take_known(b, x, indices.array(), axis)
     result = b.apply(relax.op.take, x, indices, axis=axis)
@@ -27,10 +33,19 @@ def take(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def take_known(b: Builder, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
-    indices = checked_indices(indices, x.shape[axis])
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    size, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if not isinstance(size, Size):
+        indices = checked_indices(indices, size)
     if 0 in shape:
-        return Tensor.from_array(np.empty(shape, x.dtype))
+        return Tensor.empty(shape, x.dtype)
+    if isinstance(size, Size):
+        if indices.size == 1:
+            return b.reshape(b.slice(x, {axis: Span(from_start(indices.item(), size), 1)}), shape)
+        least = max(int(indices.max()) + 1, -int(indices.min()))
+        b.require(less(least - 1, size), f"its indices need a size of {least}, and get {size}")
+        return b.apply(relax.op.take, x, Tensor.from_array(indices, "int32"), axis=axis)
+    if known := shape_arithmetic.move(lambda array: np.take(array, indices, axis), x):
+        return known
     if x.weight is not None and x.is_small and math.prod(shape) <= limits.MAX_FOLDED_ELEMENTS:
         taken = x.weight.rearranged(shape, lambda array: np.asarray(np.take(array, indices, axis)))
         return Tensor(shape, x.dtype, taken)
@@ -47,25 +62,25 @@ def checked_indices(indices: np.ndarray, sizes: Any) -> np.ndarray:
     indices = indices.astype(np.int64)
     outside = (indices < -np.asarray(sizes)) | (indices >= sizes)
     if outside.any():
-        raise Unsupported(f"index {indices[outside][0]} is out of range for size {sizes}")
+        raise Misfit(f"index {indices[outside][0]} is out of range for size {sizes}")
     return np.where(indices < 0, indices + sizes, indices)
 
 
-def positions(b: Builder, indices: Tensor, size: int) -> Tensor:
+def positions(b: Builder, indices: Tensor, size: Extent) -> Tensor:
     """`indices` counted from the front, as int32.
 
     Looking them up in 0, 1, 2, ... borrows the run-time range check of `take`.
     """
-    if indices.is_small:
+    if indices.is_small and not isinstance(size, Size):
         return Tensor.from_array(checked_indices(indices.array(), size), "int32")
-    limits.check_table("indexing", size)
-    return take(b, Tensor.from_array(np.arange(size), "int32"), indices, 0)
+    limits.check_table("indexing", bound(size))
+    return take(b, b.arange(size, "int32"), indices, 0)
 
 
-def flat_positions(b: Builder, indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
+def flat_positions(b: Builder, indices: Tensor, sizes: tuple[Any, ...]) -> Tensor:
     """Where the index tuples along the last axis of `indices` point, in an array of `sizes`."""
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    if indices.is_small:
+    if indices.is_small and is_fixed(sizes):
         return Tensor.from_array(checked_indices(indices.array(), sizes) @ strides, "int32")
     flat = Tensor.from_array(0, "int32")
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
@@ -80,7 +95,7 @@ def _gather_elements(node: Node) -> Tensor:
 
 
 def _take_elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    check_index_shape(x, indices, axis)
+    check_index_shape(b, x, indices, axis)
 
     def element(index: Any, data: Any, places: Any) -> Any:
         return data(*replaced(index, axis, places(*index)))
@@ -88,10 +103,10 @@ def _take_elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return b.compute("gather", indices.shape, element, x, positions(b, indices, x.shape[axis]))
 
 
-def check_index_shape(x: Tensor, indices: Tensor, axis: int) -> None:
-    sizes = zip(replaced(indices.shape, axis, 0), x.shape, strict=True)
-    if any(size > limit for size, limit in sizes):
-        raise Unsupported(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
+def check_index_shape(b: Builder, x: Tensor, indices: Tensor, axis: int) -> None:
+    cause = f"indices of shape {indices.shape} do not fit data of shape {x.shape}"
+    for size, limit in zip(replaced(indices.shape, axis, 0), x.shape, strict=True):
+        b.require(1 - less(limit, size), cause)
 
 
 @converts("GatherND")
@@ -101,8 +116,8 @@ def _gather_nd(node: Node) -> Tensor:
     end = batch_axes + indices.shape[-1]
     batches, rows = math.prod(x.shape[:batch_axes]), math.prod(x.shape[batch_axes:end])
     flat = flat_positions(b, indices, x.shape[batch_axes:end])
-    if batches > 1:
-        first_rows = Tensor.from_array(np.arange(batches)[:, None] * rows, "int32")
+    if batches != 1:
+        first_rows = b.multiply(b.reshape(b.arange(batches, "int32"), (batches, 1)), rows)
         flat = b.add(b.reshape(flat, (batches, -1)), first_rows)
     taken = take(b, b.reshape(x, (batches * rows, *x.shape[end:])), flat, 0)
     return b.reshape(taken, indices.shape[:-1] + x.shape[end:])
@@ -137,7 +152,7 @@ def _reverse_sequence(node: Node) -> Tensor:
     b, x = node.builder, node[0]
     batch, time = (from_front(node.attrs[name], 2) for name in ("batch_axis", "time_axis"))
     lengths = b.reshape(node[1], along(batch, x.rank))
-    steps = Tensor.from_array(np.arange(x.shape[time]).reshape(along(time, x.rank)), "int64")
+    steps = b.reshape(b.arange(x.shape[time]), along(time, x.rank))
     mirrored = b.subtract(b.subtract(lengths, 1), steps)
     source = b.apply(relax.op.where, b.apply(relax.op.less, steps, lengths), mirrored, steps)
     return _take_elements(b, x, b.broadcast(source, x.shape), time)

@@ -7,9 +7,9 @@ from typing import Any
 
 from tvm import tirx
 
-from flashmem_tvm.frontends.builder import Tensor, Unsupported
 from flashmem_tvm.frontends.operators.node import Node, converts
-from flashmem_tvm.frontends.operators.resize import cubic_weights
+from flashmem_tvm.frontends.operators.resize_live import cubic_weights
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 
 
 @converts("GridSample")
@@ -19,7 +19,7 @@ def _grid_sample(node: Node) -> Tensor:
         "bi"
     )
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
-    aligned, sizes = bool(node.attrs["align_corners"]), x.shape[2:]
+    aligned, sizes = bool(node.attrs["align_corners"]), tuple(map(int, x.shape[2:]))
     if x.dtype != "float32":
         raise Unsupported(f"type {x.dtype} is not supported")
     if grid.shape[0] != x.shape[0] or not grid.shape[-1] == grid.rank - 2 == len(sizes) <= 3:

@@ -4,8 +4,9 @@ import math
 
 from tvm import relax
 
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.node import Node, converts
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 
 
 @converts("MatMul")
@@ -93,7 +94,7 @@ def _contract(
 ) -> tuple[Tensor, str]:
     sizes = dict(zip(left, x.shape, strict=True))
     for label, size in zip(right, y.shape, strict=True):
-        sizes[label] = max(size, sizes.get(label, 1))
+        sizes[label] = b.broadcast_shapes([size], [sizes.get(label, 1)])[0]
     batch = [label for label in left if label in right and label in needed]
     summed = [label for label in left if label in right and label not in needed]
     rows = [label for label in left if label not in right]

@@ -8,8 +8,10 @@ import numpy as np
 import onnx
 
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.refusals import RunTimeOperand
+from flashmem_tvm.frontends.tensor import Misfit, Tensor, Unsupported
+from flashmem_tvm.ir.sizes import Extent, NotFixed, Size
 
 # Sequences and absent optionals exist only at compile time, as a list and as None.
 Value = Tensor | list[Tensor] | None
@@ -47,6 +49,8 @@ class Node:
         """The values of an operand that must be known at compile time."""
         if tensor.is_constant and tensor.size <= limits.MAX_FOLDED_ELEMENTS:
             return tensor.array()
+        if tensor.sizes is not None:
+            raise NotFixed(f"its {what} must be a constant, but depends on a size in a range")
         inputs = self.builder.inputs_behind(tensor)
         source = f"input {', '.join(map(repr, inputs))}" if inputs else "a large tensor"
         raise RunTimeOperand(f"its {what} must be a constant, but depends on {source}", inputs)
@@ -58,6 +62,16 @@ class Node:
             return list(self.known(tensor, name).reshape(-1).tolist())
         value = self.attrs.get(name)
         return None if value is None else list(np.ravel(value).tolist())
+
+    def sizes(self, position: int, name: str) -> list[Any] | None:
+        """Like `numbers`, for a list that may follow from sizes that a run chooses."""
+        tensor = self.optional(position)
+        if tensor is None or tensor.sizes is None or tensor.dtype == "float32":
+            return self.numbers(position, name)
+        return list(tensor.sizes.flat)
+
+    def required_sizes(self, position: int, name: str) -> list[Any]:
+        return self.sizes(position, name) or self.required(position, name)
 
     def required(self, position: int, name: str) -> list[Any]:
         values = self.numbers(position, name)
@@ -91,7 +105,7 @@ def converts(*ops: str, domain: str = "") -> Callable[[Converter], Converter]:
 
 def from_front(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise Unsupported(f"axis {axis} is out of range for {rank} axes")
+        raise Misfit(f"axis {axis} is out of range for {rank} axes")
     return axis % rank
 
 
@@ -111,6 +125,8 @@ def numpy_type(onnx_type: int) -> np.dtype:
         raise Unsupported(f"type number {onnx_type} is not a known ONNX type") from None
 
 
-def tensor_type(shape: Sequence[int], dtype: str) -> onnx.TypeProto:
+def tensor_type(shape: Sequence[Extent], dtype: str) -> onnx.TypeProto:
     element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    return onnx.helper.make_tensor_type_proto(element, shape)
+    return onnx.helper.make_tensor_type_proto(
+        element, [str(n) if isinstance(n, Size) else n for n in shape]
+    )

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from tvm import relax
 
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.movement import pad_with
 from flashmem_tvm.frontends.operators.node import Node, along, converts, from_front
 from flashmem_tvm.frontends.operators.reduction import arg_extreme
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 
 op = relax.op
 
@@ -21,15 +21,11 @@ def _softmax(node: Node) -> Tensor:
         # These opsets normalise over `axis` and every later axis together.
         x = b.reshape(x, (*x.shape[:axis], -1))
     if node.op == "Hardmax":
-        steps = Tensor.from_array(np.arange(x.shape[axis]).reshape(along(axis, x.rank)), "int64")
+        steps = b.reshape(b.arange(x.shape[axis]), along(axis, x.rank))
         result = b.cast(b.apply(op.equal, arg_extreme(b, x, axis, largest=True), steps), x.dtype)
     else:
         result = b.apply(op.nn.softmax if node.op == "Softmax" else op.nn.log_softmax, x, axis=axis)
     return b.reshape(result, node[0].shape)
-
-
-def _filled(value: float, shape: Sequence[int]) -> Tensor:
-    return Tensor.from_array(np.broadcast_to(np.float32(value), shape))
 
 
 def _mean(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -46,11 +42,13 @@ def layer_norm(
     b: Builder, x: Tensor, scale: Tensor, bias: Tensor | None, axis: int, epsilon: float
 ) -> Tensor:
     shape = x.shape[axis:]
-    bias = bias or _filled(0, shape)
+    bias = bias or b.full(shape, 0, "float32")
     attributes = {"axes": list(range(axis, x.rank)), "epsilon": epsilon}
     if scale.shape == bias.shape == shape:
         return b.apply(op.nn.layer_norm, x, scale, bias, **attributes)
-    plain = b.apply(op.nn.layer_norm, x, _filled(1, shape), _filled(0, shape), **attributes)
+    plain = b.apply(
+        op.nn.layer_norm, x, b.full(shape, 1, "float32"), b.full(shape, 0, "float32"), **attributes
+    )
     return b.add(b.multiply(plain, scale), bias)
 
 
@@ -61,7 +59,9 @@ def rms_norm(b: Builder, x: Tensor, scale: Tensor, axis: int, epsilon: float) ->
     attributes = {"axes": list(range(axis, x.rank)), "epsilon": epsilon}
     if scale.shape == x.shape[axis:]:
         return b.apply(op.nn.rms_norm, x, scale, **attributes)
-    return b.multiply(b.apply(op.nn.rms_norm, x, _filled(1, x.shape[axis:]), **attributes), scale)
+    return b.multiply(
+        b.apply(op.nn.rms_norm, x, b.full(x.shape[axis:], 1, "float32"), **attributes), scale
+    )
 
 
 @converts("LayerNormalization")
@@ -87,7 +87,7 @@ def _batch_norm(node: Node) -> list[Tensor]:
     node.choice("spatial", 1)
     if x.rank == 1:
         x = b.reshape(x, (-1, 1))
-    running = []
+    x, running = b.fit(x, {1: scale.size}), []
     if node.attrs.get("training_mode"):
         momentum, old = node.attrs["momentum"], (mean, variance)
         moments = _moments(b, x, [0, *range(2, x.rank)])
@@ -105,7 +105,8 @@ def _batch_norm(node: Node) -> list[Tensor]:
 def _instance_norm(node: Node) -> Tensor:
     return node.builder.apply(
         op.nn.instance_norm,
-        *node.tensors,
+        node.builder.fit(node[0], {1: node[1].size}),
+        *node.tensors[1:],
         channel_axis=1,
         axes=list(range(2, node[0].rank)),
         epsilon=node.attrs["epsilon"],

@@ -2,9 +2,9 @@
 
 from tvm import relax
 
-from flashmem_tvm.frontends.builder import Tensor, Unsupported
 from flashmem_tvm.frontends.operators.node import Node, Value, converts, from_front
 from flashmem_tvm.frontends.operators.normalisation import layer_norm, rms_norm
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 
 MICROSOFT = "com.microsoft"
 

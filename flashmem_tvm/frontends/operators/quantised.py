@@ -7,16 +7,12 @@ import ml_dtypes
 import numpy as np
 from tvm import relax
 
-from flashmem_tvm.frontends.builder import (
-    Builder,
-    Tensor,
-    Unsupported,
-    compute_type,
-    require_device_type,
-)
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.convolution import add_bias, convolve
 from flashmem_tvm.frontends.operators.gather import take
 from flashmem_tvm.frontends.operators.node import Node, along, converts, numpy_type
+from flashmem_tvm.frontends.spans import Span
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported, compute_type, require_device_type
 from flashmem_tvm.ir.weights import Codes, Weight
 
 op = relax.op
@@ -105,7 +101,7 @@ def _aligned(b: Builder, part: Tensor, x: Tensor, axis: int, block: int) -> Tens
     if part.rank == 1 and not block:
         part = b.reshape(part, along(axis % x.rank, x.rank))
     sizes = [-(-n // block) if block and i == axis % x.rank else n for i, n in enumerate(x.shape)]
-    if np.broadcast_shapes(part.shape, sizes) != tuple(sizes):
+    if b.broadcast_shapes(part.shape, sizes) != tuple(sizes):
         raise Unsupported(f"scales of shape {part.shape} do not fit data of shape {x.shape}")
     return part
 
@@ -114,7 +110,7 @@ def _unblocked(b: Builder, part: Tensor, x: Tensor, axis: int, block: int) -> Te
     if not block or part.size == 1:
         return part
     repeated = b.apply(op.repeat, part, repeats=block, axis=axis)
-    return b.slice(repeated, {axis % x.rank: range(x.shape[axis])})
+    return b.slice(repeated, {axis % x.rank: Span(0, x.shape[axis])})
 
 
 @converts("DequantizeLinear")

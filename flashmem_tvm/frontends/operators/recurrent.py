@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled over time."""
+"""RNN, GRU and LSTM, unrolled over time, or as a loop where a run chooses the length."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax
 
-from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported
+from flashmem_tvm.frontends import control, limits
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.movement import split
 from flashmem_tvm.frontends.operators.node import Node, converts
+from flashmem_tvm.frontends.spans import Span
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
+from flashmem_tvm.ir.sizes import Extent, Size
 
 op = relax.op
 _ACTIVATIONS = {"sigmoid": op.sigmoid, "tanh": op.tanh, "relu": op.nn.relu}
@@ -99,10 +102,9 @@ def _recurrent(node: Node) -> list[Tensor]:
         return b.transpose(x, (1, 0, 2)) if batch_first else x
 
     x = time_first(node[0])
-    limits.check_unrolling(node.op, x.shape[0])
-    zeros = Tensor.from_array(np.broadcast_to(np.float32(0), (2, x.shape[1], node[2].shape[2])))
+    zeros = b.full((2, x.shape[1], node[2].shape[2]), 0, "float32")
     initial = [node.optional(position) for position in ((5, 6) if node.op == "LSTM" else (5,))]
-    states = [time_first(state) if state else zeros for state in initial]
+    states = [b.fit(time_first(state), {1: x.shape[1]}) if state else zeros for state in initial]
     runs = [
         _run(node, x, index, backward, [b.select(state, 0, index) for state in states])
         for index, backward in enumerate(backwards)
@@ -128,18 +130,29 @@ def _run(node: Node, x: Tensor, index: int, backward: bool, state: list[Tensor])
     peepholes = peepholes and b.select(peepholes, 0, index)
     cell = _Direction(node, recur, recur_bias, peepholes, _activations(node, index))
     fed = b.add(b.apply(op.matmul, x, feed), feed_bias)
-    history = {}
-    for step in range(x.shape[0])[:: -1 if backward else 1]:
-        following = _STEPS[node.op](b, cell, b.select(fed, 0, step), state)
-        history[step] = following[0]
+    count = x.shape[0]
+
+    def advance(number: Extent, state: Sequence[Tensor]) -> tuple[Extent, list[Tensor]]:
+        step = count - 1 - number if backward else number
+        following = _STEPS[node.op](b, cell, b.select(fed, 0, step), list(state))
+        shown = following[0]
         if lengths is not None:
-            within = b.apply(op.greater, b.reshape(lengths, (-1, 1)), step)
-            history[step] = b.apply(op.where, within, following[0], 0)
+            within = b.apply(op.greater, b.fit(b.reshape(lengths, (-1, 1)), {0: x.shape[1]}), step)
+            shown = b.apply(op.where, within, shown, 0)
             following = [
                 b.apply(op.where, within, *pair) for pair in zip(following, state, strict=True)
             ]
-        state = following
-    return [b.stack([history[step] for step in sorted(history)], 0), *state]
+        return 1, [*following, shown]
+
+    if isinstance(count, Size):
+        *state, stacked = control.loop(b, count, 1, state, advance, stacks=True)
+        return [b.slice(stacked, {0: Span(count - 1, count, -1)}) if backward else stacked, *state]
+    limits.check_unrolling(node.op, count)
+    history = []
+    for number in range(count):
+        *state, shown = advance(number, state)[1]
+        history.append(shown)
+    return [b.stack(history[:: -1 if backward else 1], 0), *state]
 
 
 def _activations(node: Node, index: int) -> list[str]:

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported, reduction_axis
+from flashmem_tvm.frontends.builder import Builder, reduction_axis
 from flashmem_tvm.frontends.operators.node import Node, converts, from_front, replaced
+from flashmem_tvm.frontends.tensor import Tensor
+from flashmem_tvm.ir.size_vars import as_dimension
+from flashmem_tvm.ir.sizes import less
 
 op = relax.op
 PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), name="prod")
@@ -69,9 +72,8 @@ def arg_extreme(b: Builder, x: Tensor, axis: int, largest: bool, last: bool = Fa
         value = data(*replaced(index, axis, k.var))
         # "Not worse" also holds when every value is infinite, and so beyond the reduction's start.
         worse = value < best(*index) if largest else value > best(*index)
-        found = tirx.Select(
-            worse, tirx.const(0 if last else size - 1, "int32"), k.var.astype("int32")
-        )
+        beyond = as_dimension(0 if last else size - 1).astype("int32")
+        found = tirx.Select(worse, beyond, k.var.astype("int32"))
         return te.max(found, axis=k) if last else te.min(found, axis=k)
 
     return b.cast(b.compute("arg_extreme", extreme.shape, position, x, extreme), "int64")
@@ -95,10 +97,9 @@ def _cumulative(node: Node) -> Tensor:
 @converts("TopK")
 def _top_k(node: Node) -> list[Tensor]:
     """Ranks each element by counting those ahead of it, which takes size squared comparisons."""
-    b, x, axis, (count,) = node.builder, node[0], node.axis(), node.required(1, "k")
+    b, x, axis, (count,) = node.builder, node[0], node.axis(), node.required_sizes(1, "k")
     size, largest = x.shape[axis], node.attrs.get("largest", 1)
-    if not 0 <= count <= size:
-        raise Unsupported(f"k={count} is out of range for size {size}")
+    b.require(less(-1, count) * less(count, size + 1), f"k={count} is out of range for size {size}")
     shape = replaced(x.shape, axis, count)
 
     def rank(index: Any, data: Any) -> Any:

@@ -4,15 +4,17 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import relax
 
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported
+from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.gather import take_known
 from flashmem_tvm.frontends.operators.node import Node, along, converts, from_front
+from flashmem_tvm.frontends.operators.resize_live import cubic_weights, resize_live
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
+from flashmem_tvm.ir.sizes import is_fixed
 
 _TRANSFORMS = (
     "half_pixel",
@@ -53,6 +55,8 @@ def _resize(node: Node) -> Tensor:
     )
     if mode != "nearest" and x.dtype != "float32":
         raise Unsupported(f"mode {mode} on type {x.dtype} is not supported")
+    if _is_live(node):
+        return resize_live(node, mode, transform, is_old)
     axes = [
         axis
         for axis in _axes(node, is_old, transform == "tf_crop_and_resize")
@@ -76,6 +80,12 @@ def _resize(node: Node) -> Tensor:
     for beyond_axis in outside:
         x = b.apply(relax.op.where, beyond_axis, node.attrs["extrapolation_value"], x)
     return x
+
+
+def _is_live(node: Node) -> bool:
+    return not is_fixed(node[0].shape) or any(
+        isinstance(x, Tensor) and x.sizes is not None for x in node.inputs
+    )
 
 
 def _axes(node: Node, is_old: bool, cropped: bool) -> list[_Axis]:
@@ -146,12 +156,6 @@ def _taps(node: Node, axis: _Axis, sources: np.ndarray, mode: str) -> tuple[np.n
         weights = weights * ((places >= 0) & (places < axis.size))
     total = weights.sum(axis=1, keepdims=True)
     return np.clip(places, 0, axis.size - 1), weights / np.where(total == 0, 1, total)
-
-
-def cubic_weights(distance: Any, slope: float) -> tuple[Any, Any]:
-    """Keys' cubic kernel at `distance`: its piece for 0 to 1, and its piece for 1 to 2."""
-    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
-    return near, (((distance - 5) * distance + 8) * distance - 4) * slope
 
 
 def _weighted(b: Builder, x: Tensor, axis: int, places: np.ndarray, weights: np.ndarray) -> Tensor:

@@ -11,13 +11,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import (
-    Builder,
-    Tensor,
-    Unsupported,
-    broadcast_element,
-    reduction_axis,
-)
+from flashmem_tvm.frontends.builder import Builder, broadcast_element, reduction_axis
 from flashmem_tvm.frontends.operators.gather import (
     check_index_shape,
     flat_positions,
@@ -26,6 +20,8 @@ from flashmem_tvm.frontends.operators.gather import (
 )
 from flashmem_tvm.frontends.operators.node import Node, along, converts, replaced
 from flashmem_tvm.frontends.operators.reduction import PRODUCT
+from flashmem_tvm.frontends.tensor import Misfit, Tensor, Unsupported
+from flashmem_tvm.ir.sizes import is_fixed
 
 op = relax.op
 _REDUCTIONS = {
@@ -54,9 +50,8 @@ def _scatter_elements(node: Node) -> Tensor:
     b, (x, indices, updates), axis = node.builder, node.tensors, node.axis()
     if updates.size == 0:
         return x
-    check_index_shape(x, indices, axis)
-    if indices.shape != updates.shape:
-        raise Unsupported(f"indices {indices.shape} and updates {updates.shape} differ in shape")
+    check_index_shape(b, x, indices, axis)
+    updates = b.fit(updates, dict(enumerate(indices.shape)))
     places = positions(b, indices, x.shape[axis])
     for other in set(range(x.rank)) - {axis}:
         # Where the indices are narrower than the data, add some that match no position.
@@ -70,8 +65,7 @@ def _scatter_elements(node: Node) -> Tensor:
 def _tensor_scatter(node: Node) -> Tensor:
     b, cache, update, axis = node.builder, node[0], node[1], node.axis()
     starts = b.reshape(node.optional(2) or Tensor.from_array(0, "int64"), along(0, cache.rank))
-    steps = np.arange(update.shape[axis]).reshape(along(axis, cache.rank))
-    places = b.add(starts, Tensor.from_array(steps, "int64"))
+    places = b.add(starts, b.reshape(b.arange(update.shape[axis]), along(axis, cache.rank)))
     if node.choice("mode", "linear", "circular") == "circular":
         places = b.apply(op.floor_mod, places, cache.shape[axis])
     return _scatter(b, cache, positions(b, places, cache.shape[axis]), update, axis, "none")
@@ -82,11 +76,12 @@ def _scatter(
 ) -> Tensor:
     """`places` broadcasts to `updates`, and gives for each its position in `x` along `axis`."""
     size, count = x.shape[axis], updates.shape[axis]
-    if replaced(updates.shape, axis, size) != x.shape:
-        raise Unsupported(f"updates of shape {updates.shape} do not fit data of shape {x.shape}")
+    if updates.rank != x.rank:
+        raise Misfit(f"updates of shape {updates.shape} do not fit data of shape {x.shape}")
+    updates = b.fit(updates, dict(enumerate(replaced(x.shape, axis, count))))
     if reduction != "none":
         return _accumulate(b, x, places, updates, axis, reduction)
-    if places.is_small and places.size == count and places.array().min() >= 0:
+    if is_fixed([size]) and places.is_small and places.size == count and places.array().min() >= 0:
         limits.check_table("a scatter", size)
         sources = np.arange(size)
         sources[places.array().reshape(-1)] = size + np.arange(count)

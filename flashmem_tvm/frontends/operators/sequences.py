@@ -1,9 +1,9 @@
 """Sequences and optionals, which exporters use for Python lists. They vanish at compile time."""
 
 from flashmem_tvm.frontends import limits
-from flashmem_tvm.frontends.builder import Tensor, Unsupported
 from flashmem_tvm.frontends.operators.movement import split
 from flashmem_tvm.frontends.operators.node import Node, Value, converts
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 
 
 def _items(node: Node) -> list[Tensor]:
@@ -44,7 +44,7 @@ def _erase(node: Node) -> list[Value]:
 @converts("SplitToSequence")
 def _split(node: Node) -> list[Value]:
     b, x, axis, given = node.builder, node[0], node.axis(), node.optional(1)
-    size, sizes = x.shape[axis], node.numbers(1, "split") or [1]
+    size, sizes = x.shape[axis], node.sizes(1, "split") or [1]
     if given is None or given.rank == 0:
         limits.check_unrolling(node.op, size // sizes[0])
         sizes = [min(sizes[0], size - start) for start in range(0, size, sizes[0])]

@@ -4,13 +4,15 @@ Quantised weights stay compressed. A quantised activation is computed in float32
 values that its type can hold, so results follow LiteRT's integer kernels closely but not exactly.
 """
 
-from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from flashmem_tvm.frontends.builder import Builder, Tensor, Unsupported, build_graph
+from flashmem_tvm.frontends.builder import Builder
+from flashmem_tvm.frontends.inputs import Inputs
 from flashmem_tvm.frontends.operators.quantised import dequantise, quantise
 from flashmem_tvm.frontends.refusals import Refusals
-from flashmem_tvm.frontends.shapes import resolve_shapes
+from flashmem_tvm.frontends.shapes import InputShapes
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 from flashmem_tvm.frontends.tflite_format import (  # noqa: F401 (importing registers translators)
     arithmetic,
     images,
@@ -26,25 +28,30 @@ from flashmem_tvm.frontends.tflite_format.file import (
 from flashmem_tvm.ir.graph import Graph
 
 
-def import_tflite(path: Path, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """As in LiteRT, an open size that `shapes` does not give keeps the model's default."""
-    model = read_model(path)
+def import_tflite(path: Path, given: Inputs) -> Graph:
+    """As in LiteRT, an open size that is not given keeps the model's default."""
+    model, builder = read_model(path), Builder(given.max_extent)
     inputs = {name: model.tensors[index] for name, index in model.inputs.items()}
-    fixed = resolve_shapes(
-        {name: record.open_shape for name, record in inputs.items()},
-        {**{name: record.shape for name, record in inputs.items()}, **shapes},
-    )
+    pinned = given.constants({name: (each.open_shape, each.dtype) for name, each in inputs.items()})
+    shapes = {**{name: record.shape for name, record in inputs.items()}, **given.shapes}
+    shapes |= {name: array.shape for name, array in pinned.items()}
+    fixed = InputShapes({name: record.open_shape for name, record in inputs.items()}, shapes)
 
-    def fill(builder: Builder) -> dict[str, Tensor]:
+    def fill() -> dict[str, Tensor]:
         values, refusals = _Values(builder, model), Refusals()
+        fixed.require_steps(builder)
         for name, index in model.inputs.items():
             values.refused.add(index)
             with refusals.collecting(f"input {name!r}"):
-                values.store(index, builder.add_input(name, fixed[name], inputs[name].dtype))
+                if name in pinned:
+                    values.store(index, Tensor.from_array(pinned[name], name=name))
+                else:
+                    values.store(index, builder.add_input(name, fixed[name], inputs[name].dtype))
         for operator in model.operators:
             values.refused.update(operator.outputs)
             place = model.tensors[operator.outputs[0]].name if operator.outputs else ""
             with refusals.collecting(operator.name, place):
+                builder.place = f"{operator.name} {place!r}"
                 _translate(builder, model, operator, values)
         outputs = {}
         for name, index in model.outputs.items():
@@ -56,7 +63,7 @@ def import_tflite(path: Path, shapes: Mapping[str, Sequence[int]]) -> Graph:
         refusals.check()
         return outputs
 
-    return build_graph(fill)
+    return replace(builder.graph(fill), values=pinned)
 
 
 class _Values:

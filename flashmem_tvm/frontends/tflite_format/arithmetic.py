@@ -2,9 +2,9 @@
 
 from tvm import relax
 
-from flashmem_tvm.frontends.builder import Tensor, compute_type, require_device_type
 from flashmem_tvm.frontends.operators.linear import transposed_matrices
 from flashmem_tvm.frontends.operators.node import from_front
+from flashmem_tvm.frontends.tensor import Tensor, compute_type, require_device_type
 from flashmem_tvm.frontends.tflite_format.call import Call, translates
 
 op = relax.op
@@ -154,7 +154,7 @@ def _cumsum(call: Call) -> Tensor:
 
 @translates("TOPK_V2")
 def _top_k(call: Call) -> list[Tensor]:
-    values, places = call.onnx_results("TopK", 2, call[0], call.required(1, "k"))
+    values, places = call.onnx_results("TopK", 2, call[0], call.required_sizes(1, "k"))
     return [values, call.builder.cast(places, "int32")]
 
 

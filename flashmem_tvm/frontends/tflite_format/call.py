@@ -6,10 +6,10 @@ from typing import Any
 
 import onnx
 
-from flashmem_tvm.frontends.builder import Tensor, Unsupported
 from flashmem_tvm.frontends.onnx_format.folding import fold
 from flashmem_tvm.frontends.operators import convert
 from flashmem_tvm.frontends.operators.node import Node
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 
 _OPSET = 21
 
@@ -25,8 +25,8 @@ class Call(Node):
         return self.attrs.get(name, default)
 
     def onnx_results(self, op: str, count: int, *operands: Any, **attributes: Any) -> list[Tensor]:
-        """Applies an ONNX operator. An operand that is a list of integers becomes a constant."""
-        inputs = [Tensor.from_array(x, "int64") if isinstance(x, list) else x for x in operands]
+        """Applies an ONNX operator. An operand that is a list of sizes becomes a tensor."""
+        inputs = [Tensor.from_sizes(x) if isinstance(x, list) else x for x in operands]
         names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
         proto = onnx.helper.make_node(op, names, [f"y{i}" for i in range(count)], **attributes)
         defaults = {

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from flashmem_tvm.frontends.builder import Tensor, Unsupported
-from flashmem_tvm.frontends.operators.convolution import Window, window_attributes
+from flashmem_tvm.frontends.operators.convolution import Window, slide, window_attributes
+from flashmem_tvm.frontends.operators.pooling import lowest
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 from flashmem_tvm.frontends.tflite_format.call import Call, translates
+from flashmem_tvm.ir.sizes import is_fixed
 
 nn = relax.op.nn
 _SAME = 0
@@ -30,14 +32,16 @@ def _finished(call: Call, x: Tensor, bias: Tensor | None) -> Tensor:
 @translates("CONV_2D", "DEPTHWISE_CONV_2D")
 def _conv(call: Call) -> Tensor:
     x, kernel, depthwise = call[0], call[1], call.op != "CONV_2D"
+    groups = int(x.shape[3]) // (1 if depthwise else kernel.shape[3])
+    x, axes = slide(call.builder, x, 1, _windows(call, x.shape[1:3], kernel.shape[1:3]))
     result = call.builder.apply(
         nn.conv2d,
         x,
         kernel,
-        groups=x.shape[3] if depthwise else x.shape[3] // kernel.shape[3],
+        groups=groups,
         data_layout="NHWC",
         kernel_layout="IHWO" if depthwise else "OHWI",
-        **window_attributes(_windows(call, x.shape[1:3], kernel.shape[1:3])),
+        **window_attributes(axes),
     )
     return _finished(call, result, call.optional(2))
 
@@ -52,7 +56,7 @@ def _transposed_conv(call: Call, x: Tensor, kernel: Tensor, axes: Sequence[Windo
         nn.conv2d_transpose,
         x,
         kernel,
-        output_padding=[axis.size - size for axis, size in zip(axes, reached, strict=True)],
+        output_padding=[int(axis.size - size) for axis, size in zip(axes, reached, strict=True)],
         data_layout="NHWC",
         kernel_layout="OHWI",
         **window_attributes(axes),
@@ -61,7 +65,7 @@ def _transposed_conv(call: Call, x: Tensor, kernel: Tensor, axes: Sequence[Windo
 
 @translates("TRANSPOSE_CONV")
 def _transpose_conv(call: Call) -> Tensor:
-    axes = _windows(call, call.required(0, "output shape")[1:3], call[1].shape[1:3])
+    axes = _windows(call, call.required_sizes(0, "output shape")[1:3], call[1].shape[1:3])
     return _finished(call, _transposed_conv(call, call[2], call[1], axes), call.optional(3))
 
 
@@ -83,11 +87,18 @@ def _mediapipe_transpose_conv(call: Call) -> Tensor:
 @translates("AVERAGE_POOL_2D", "MAX_POOL_2D")
 def _pool(call: Call) -> Tensor:
     kernel = call.option("FilterHeight"), call.option("FilterWidth")
-    attributes = window_attributes(_windows(call, call[0].shape[1:3], kernel))
-    operator = nn.max_pool2d if call.op == "MAX_POOL_2D" else nn.avg_pool2d
-    return call.activated(
-        call.builder.apply(operator, call[0], pool_size=kernel, layout="NHWC", **attributes)
-    )
+    b, x, is_max = call.builder, call[0], call.op == "MAX_POOL_2D"
+    axes = _windows(call, x.shape[1:3], kernel)
+
+    def pooled(values: Tensor) -> Tensor:
+        values, bare = slide(b, values, 1, axes, lowest(x.dtype) if is_max else 0)
+        operator = nn.max_pool2d if is_max else nn.avg_pool2d
+        return b.apply(operator, values, pool_size=kernel, layout="NHWC", **window_attributes(bare))
+
+    if is_max or all(is_fixed((axis.before, axis.after)) for axis in axes):
+        return call.activated(pooled(x))
+    # The padding is now part of the tensor, and must not count.
+    return call.activated(b.divide(pooled(x), pooled(b.full((1, *x.shape[1:3], 1), 1, x.dtype))))
 
 
 @translates("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
@@ -99,7 +110,7 @@ def _resize(call: Call) -> Tensor:
         transform = "half_pixel" if linear else "tf_half_pixel_for_nn"
     return call.onnx(
         "Resize",
-        *(call[0], None, None, call.required(1, "size")),
+        *(call[0], None, None, call.required_sizes(1, "size")),
         axes=[1, 2],
         mode="linear" if linear else "nearest",
         coordinate_transformation_mode=transform,

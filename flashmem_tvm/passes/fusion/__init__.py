@@ -4,6 +4,8 @@
 `kernels` writes each group as one kernel and chooses how its result is laid out in memory.
 """
 
+from collections import deque
+
 import tvm
 from tvm import ir
 
@@ -25,8 +27,13 @@ def Fuse(weights: Weights) -> tvm.transform.Pass:
         graph = read_graph(body)
         groups = find_groups(graph)
         builder = KernelBuilder(body, graph, groups)
+        controls = deque(graph.controls)
         for group in groups:
+            while controls and controls[0].position <= group.end.position:
+                builder.emit_control(controls.popleft())
             builder.emit(group)
+        for control in controls:
+            builder.emit_control(control)
         outputs: list[ir.Expr] = [builder.operand(buffer) for buffer in graph.outputs]
         body.attributes[LAYER_LAYOUTS] = builder.layer_layouts
         return body.finish(outputs)

@@ -7,6 +7,8 @@ import numpy as np
 from tvm import ir, tirx
 
 from flashmem_tvm.ir.expr import Axis, dtype_of, linear_form, variables_in, volume
+from flashmem_tvm.ir.size_vars import sizes_in
+from flashmem_tvm.ir.sizes import is_fixed
 from flashmem_tvm.ir.stage import Reducer, Stage
 from flashmem_tvm.ir.weights import Weight
 
@@ -33,7 +35,7 @@ def find_contraction(stage: Stage, weights: Mapping[ir.Var, Weight]) -> Contract
         return None
     if dtype_of(product) != "float32":
         return None
-    axes = [axis for axis in stage.axes if axis.extent > 1]
+    axes = [axis for axis in stage.axes if axis.size != 1]
 
     def weight_load(operand: ir.Expr) -> ir.TensorLoad | None:
         at = operand.value if isinstance(operand, tirx.Cast) else operand
@@ -41,7 +43,9 @@ def find_contraction(stage: Stage, weights: Mapping[ir.Var, Weight]) -> Contract
             return None
         is_float = str(at.source.dtype) in ("float32", "float16")
         forms = (linear_form(index, stage.axes + stage.reduce_axes) for index in at.indices)
-        return at if is_float and None not in forms else None
+        used = [*stage.reduce_axes, *(axis for axis in axes if axis.var in variables_in(at))]
+        is_whole = is_fixed(axis.size for axis in used) and not sizes_in(at)
+        return at if is_float and is_whole and None not in forms else None
 
     def fitness(operand: ir.Expr) -> tuple[bool, list[bool]]:
         """The weight goes on the right; failing that, the operand with the result's last axis."""

@@ -7,11 +7,21 @@ from dataclasses import dataclass, field
 from tvm import ir, relax, tirx
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.ir.calls import (
+    control_operands,
+    is_control,
+    live_shape,
+    operator_of,
+    packed_name,
+    tensor_dtype,
+)
 from flashmem_tvm.ir.expr import Axis, cast, load, loads_in, map_loads, new_buffer, shape_of
 from flashmem_tvm.ir.narrow import UnsupportedTir, compute_dtype
+from flashmem_tvm.ir.size_vars import read_size
+from flashmem_tvm.ir.sizes import Extent, NotFixed, Shape, bound, bound_shape, product
 from flashmem_tvm.ir.stage import Stage, read_operator, rebound
 from flashmem_tvm.ir.weights import Weight
-from flashmem_tvm.passes.body import Body, operator_of, packed_name, tensor_dtype, tensor_shape
+from flashmem_tvm.passes.body import Body
 
 # Kernels index with int32, and ragged edges reach a little past a tensor's end.
 _MAX_ELEMENTS = 1 << 30
@@ -26,9 +36,22 @@ class Node:
     consumers: list["Node"] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class ControlCall:
+    """It follows the nodes whose position is below `position`."""
+
+    call: ir.Call
+    operands: list[ir.Var]
+    results: list[ir.Var]
+    position: int
+
+
 @dataclass
 class StageGraph:
-    """Every buffer is written by a node, is a weight, or is a tensor that the runtime supplies."""
+    """Every buffer is written by a node, is a weight, or is a tensor that the runtime supplies.
+
+    A buffer has the shape of its bounds, and `shapes` has the live one.
+    """
 
     nodes: dict[ir.Var, Node]
     weights: dict[ir.Var, Weight]
@@ -36,6 +59,10 @@ class StageGraph:
     outputs: list[ir.Var]
     # The Relax variable that a node's buffer stands for, unless it is inside an operator.
     variables: dict[ir.Var, ir.Var] = field(default_factory=dict)
+    shapes: dict[ir.Var, Shape] = field(default_factory=dict)
+    controls: list[ControlCall] = field(default_factory=list)
+    # The outputs and the controls' operands, which are stored row-major in their own type.
+    exposed: set[ir.Var] = field(default_factory=set)
 
 
 def read_graph(body: Body) -> StageGraph:
@@ -70,18 +97,26 @@ class _Reader:
         self._stages: list[tuple[Stage, str]] = []
         self._buffers: dict[ir.Expr, list[ir.Var]] = {}
         self._literals: dict[ir.Var, ir.Expr] = {}
-        self._operators: dict[ir.GlobalVar, list[Stage]] = {}
+        self._operators: dict[tuple[ir.GlobalVar, tuple[object, ...]], list[Stage]] = {}
         for position, old in enumerate(list(body.inputs)):
-            body.inputs[position] = relax.Var(old.name, _flat_type(old))
+            body.inputs[position] = relax.Var(
+                old.name, flat_type(live_shape(old), tensor_dtype(old))
+            )
             self._graph.supplied[self._buffer(old)] = body.inputs[position]
 
     def read(self, variable: ir.Var, value: ir.Expr) -> None:
         if isinstance(value, ir.TupleGetItem):
             self._buffers[variable] = [self._buffers[value.tuple_value][value.index]]
+        elif is_control(value):
+            operands = [self._on_device(self._buffer(each)) for each in control_operands(value)]
+            kinds = (relax.Var("result", kind) for kind in value.ty.fields)
+            results = self._buffers[variable] = list(map(self._buffer, kinds))
+            self._graph.controls.append(ControlCall(value, operands, results, len(self._stages)))
         elif packed_name(value):
             function, table, indices = value.args
             supplied = self._graph.supplied[self._buffer(indices)]
-            rows = relax.call_pure_packed(function, table, supplied, ty_args=_flat_type(variable))
+            kind = flat_type(live_shape(variable), tensor_dtype(variable))
+            rows = relax.call_pure_packed(function, table, supplied, ty_args=kind)
             self._graph.supplied[self._buffer(variable)] = self._body.emit(rows)
         elif operator_of(value) == "call_tir":
             self._read_call(variable, value)
@@ -96,12 +131,13 @@ class _Reader:
     def finish(self) -> StageGraph:
         graph = self._graph
         graph.outputs = [self._on_device(self._buffer(each)) for each in self._body.outputs()]
-        needed, live = set(graph.outputs), []
-        for stage, operator in reversed(self._stages):
+        graph.exposed = {*graph.outputs, *(x for each in graph.controls for x in each.operands)}
+        needed, live = set(graph.exposed), []
+        for position, (stage, operator) in reversed(list(enumerate(self._stages))):
             if stage.output in needed:
-                live.append((stage, operator, loads_in(stage.value)))
-                needed.update(at.source for at in live[-1][2])
-        for position, (stage, operator, loads) in enumerate(reversed(live)):
+                live.append((position, stage, operator, loads_in(stage.value)))
+                needed.update(at.source for at in live[-1][3])
+        for position, stage, operator, loads in reversed(live):
             node = graph.nodes[stage.output] = Node(stage, operator, position, loads)
             for source in dict.fromkeys(at.source for at in loads):
                 if source in graph.nodes:
@@ -111,16 +147,20 @@ class _Reader:
     def _read_call(self, variable: ir.Var, call: ir.Call) -> None:
         name, arguments = call.args[0], call.args[1].fields
         function = self._body.module[name]
-        if name not in self._operators:
-            self._operators[name] = read_operator(function, {})
-        if not all(isinstance(argument.ty, relax.TensorType) for argument in arguments):
-            raise UnsupportedTir("one of its sizes is known only at run time")
-        stages = self._operators[name]
-        buffers = dict(zip(function.params, map(self._buffer, arguments), strict=False))
+        known = _known_sizes(function, call)
+        if (key := (name, tuple(known.values()))) not in self._operators:
+            self._operators[key] = read_operator(function, known)
+        stages = self._operators[key]
+        buffers = {
+            parameter: self._buffer(argument)
+            for parameter, argument in zip(function.params, arguments, strict=False)
+            if parameter not in known
+        }
         if any(buffer.name == "unsupported" for buffer in buffers.values()):
             return self.skip(variable)
         for stage in stages:
-            buffers[stage.output] = _checked_buffer(shape_of(stage.output), str(stage.output.dtype))
+            shape = tuple(axis.size for axis in stage.axes)
+            buffers[stage.output] = self._new_buffer(shape, str(stage.output.dtype))
             self._add(rebound(stage, buffers), _operator_name(call))
         self._buffers[variable] = [buffers[each] for each in function.params[len(arguments) :]]
         if isinstance(variable.ty, relax.TensorType):
@@ -134,7 +174,7 @@ class _Reader:
     def _buffer(self, tensor: ir.Expr) -> ir.Var:
         if tensor not in self._buffers:
             dtype = tensor_dtype(tensor)
-            buffer = _checked_buffer(tensor_shape(tensor), dtype)
+            buffer = self._new_buffer(live_shape(tensor), dtype)
             self._buffers[tensor] = [buffer]
             weight = self._body.weight(tensor)
             if weight is not None and math.prod(weight.shape) == 1:
@@ -147,22 +187,40 @@ class _Reader:
         """An output that is a weight has to be copied into the arena."""
         if buffer not in self._graph.weights and buffer not in self._literals:
             return buffer
-        copy = new_buffer("t", shape_of(buffer), str(buffer.dtype))
+        copy = self._new_buffer(shape_of(buffer), str(buffer.dtype))
         axes = tuple(Axis.new("i", size) for size in shape_of(buffer))
         index = tuple(axis.var for axis in axes)
         value = cast(load(buffer, index), compute_dtype(str(buffer.dtype)))
         self._add(Stage(copy, index, value, axes), "copy")
         return copy
 
+    def _new_buffer(self, shape: Shape, dtype: str) -> ir.Var:
+        if not 0 < bound(product(shape)) <= _MAX_ELEMENTS:
+            raise Error(
+                f"the model has a tensor of shape {shape}; a tensor must have between 1 and "
+                f"{_MAX_ELEMENTS} elements, so use other input shapes"
+            )
+        buffer = new_buffer("t", bound_shape(shape), dtype)
+        self._graph.shapes[buffer] = shape
+        return buffer
 
-def _checked_buffer(shape: tuple[int, ...], dtype: str) -> ir.Var:
-    if not 0 < math.prod(shape) <= _MAX_ELEMENTS:
-        raise Error(
-            f"the model has a tensor of shape {shape}; a tensor must have between 1 and "
-            f"{_MAX_ELEMENTS} elements, so use other input shapes"
-        )
-    return new_buffer("t", shape, dtype)
+
+def _known_sizes(function: tirx.PrimFunc, call: ir.Call) -> dict[ir.Var, Extent]:
+    """What the variables in the shapes and among the parameters of `function` stand for."""
+    kinds = call.ty.fields if isinstance(call.ty, ir.TupleType) else [call.ty]
+    given = [*call.args[1].fields, *(relax.Var("result", kind) for kind in kinds)]
+    known: dict[ir.Var, Extent] = {}
+    for parameter, argument in zip(function.params, given, strict=True):
+        if isinstance(argument.ty, relax.TensorType):
+            pairs = zip(parameter.shape, live_shape(argument), strict=False)
+            known |= {own: size for own, size in pairs if isinstance(own, ir.Var)}
+            continue
+        try:
+            known[parameter] = read_size(argument)
+        except NotFixed:
+            raise UnsupportedTir("one of its sizes is known only at run time") from None
+    return known
 
 
-def _flat_type(tensor: ir.Expr) -> relax.TensorType:
-    return relax.TensorType([math.prod(tensor_shape(tensor))], tensor_dtype(tensor))
+def flat_type(shape: Shape, dtype: str) -> relax.TensorType:
+    return relax.TensorType([bound(product(shape))], dtype)

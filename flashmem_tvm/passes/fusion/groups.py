@@ -11,15 +11,17 @@ from dataclasses import dataclass, field
 from tvm import ir, tirx
 
 from flashmem_tvm.ir.expr import (
-    analyzer_for,
+    Simplifier,
     dtype_of,
     linear_form,
+    live_volume,
     nodes_in,
     offset_of,
     row_major_strides,
     variables_in,
     volume,
 )
+from flashmem_tvm.ir.sizes import Extent, Shape, bound
 from flashmem_tvm.passes.fusion.contraction import Contraction, find_contraction
 from flashmem_tvm.passes.fusion.graph import Node, StageGraph
 
@@ -37,7 +39,7 @@ _COSTLY = (ir.Call, tirx.Div)
 _OPERATIONS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *_COSTLY)
 
 # For each axis of a stage, how far one step along it moves in the first reduction's flat result.
-Steps = tuple[int, ...]
+Steps = Shape
 
 
 @dataclass(eq=False)
@@ -86,14 +88,16 @@ def _depth(node: Node, inlined: dict[ir.Var, int]) -> int:
 def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
     """Take consumers in order until one does not fit, and keep the longest run with one result."""
     contraction = find_contraction(first.stage, graph.weights)
-    rows = volume(first.stage.axes)
-    max_volume = rows if contraction else rows * volume(first.stage.reduce_axes) * _MAX_BROADCAST
-    steps = {first: row_major_strides([axis.extent for axis in first.stage.axes])}
+    rows = live_volume(first.stage.axes)
+    max_volume = bound(rows) * (
+        1 if contraction else volume(first.stage.reduce_axes) * _MAX_BROADCAST
+    )
+    steps = {first: row_major_strides([axis.size for axis in first.stage.axes])}
     best, node, costs = Group(first, dict(steps), contraction), first, {first.stage.output: 1}
     waiting: list[tuple[int, Node]] = []
     depths: dict[ir.Var, int] = {}
     read = {at.source for at in first.loads}
-    while node.stage.output not in graph.outputs:
+    while node.stage.output not in graph.exposed:
         for consumer in node.consumers:
             if (consumer.position, consumer) not in waiting:
                 heapq.heappush(waiting, (consumer.position, consumer))
@@ -106,7 +110,7 @@ def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
         if depths[stage.output] > _MAX_DEPTH or len(read) > _MAX_INPUTS:
             break
         if stage.reducer is not None and (
-            contraction or volume(stage.axes) != rows or find_contraction(stage, graph.weights)
+            contraction or live_volume(stage.axes) != rows or find_contraction(stage, graph.weights)
         ):
             break
         if (found := _steps_of(graph, node, steps, rows)) is None:
@@ -114,32 +118,36 @@ def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
         steps[node] = found
         costs[stage.output] = 1 if stage.reducer else _cost(node, costs)
         # A view is free for its readers, and a contraction may keep partial sums in its result.
-        is_view = isinstance(stage.value, ir.TensorLoad) and stage.output not in graph.outputs
+        is_view = isinstance(stage.value, ir.TensorLoad) and stage.output not in graph.exposed
         holds_sums = not contraction or str(stage.output.dtype) == "float32"
         if not waiting and holds_sums and (stage.reducer or not is_view):
             best = Group(node, dict(steps), contraction)
     return best
 
 
-def _steps_of(graph: StageGraph, node: Node, members: dict[Node, Steps], rows: int) -> Steps | None:
+def _steps_of(
+    graph: StageGraph, node: Node, members: dict[Node, Steps], rows: Extent
+) -> Steps | None:
     """None unless each element of `node` needs one row of the group, and every row is needed."""
     stage = node.stage
     axes = stage.axes + stage.reduce_axes
-    analyzer = analyzer_for(axes)
+    analyzer = Simplifier(axes)
     forms = [
         linear_form(analyzer.simplify(offset_of(at.indices, members[source])), axes)
         for at in node.loads
         if (source := graph.nodes.get(at.source)) in members and source is not None
     ]
     form = forms[0]
-    if form is None or any(other != form for other in forms) or any(form[len(stage.axes) :]):
+    if form is None or any(other != form for other in forms):
         return None
-    steps = tuple(step * (axis.extent > 1) for step, axis in zip(form, stage.axes, strict=False))
-    covered = 1
-    for step, extent in sorted(zip(steps, (axis.extent for axis in stage.axes), strict=True)):
+    if any(step != 0 for step in form[len(stage.axes) :]):
+        return None
+    steps = tuple(step * (axis.size != 1) for step, axis in zip(form, stage.axes, strict=False))
+    covered: Extent = 1
+    for step, axis in sorted(zip(steps, stage.axes, strict=True), key=lambda pair: bound(pair[0])):
         if step not in (0, covered):
             return None
-        covered *= extent if step else 1
+        covered *= 1 if step == 0 else axis.size
     return steps if covered == rows else None
 
 
@@ -165,7 +173,7 @@ def _store_reused(graph: StageGraph, owners: dict[Node, Group]) -> None:
         # A contraction's inner loop has no time for a second load, be it only a concatenation.
         is_slow = len(node.loads) > 1 and (is_operand or (own > 0 and len(readers[node]) > 1))
         is_slow |= is_shared and own > 0 and chain[node] > _CHEAP_OPERATIONS
-        if is_slow or node.stage.output in graph.outputs:
+        if is_slow or node.stage.output in graph.exposed:
             owners[node] = Group(node)
             readers[node], repeated[node], chain[node] = {owners[node]}, False, 0
         elif is_operand:

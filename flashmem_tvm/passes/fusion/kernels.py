@@ -11,15 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, relax, tirx
 
 from flashmem_tvm.ir.expr import (
     Axis,
-    analyzer_for,
+    Simplifier,
     as_index,
     cast,
     dtype_of,
     linear_form,
+    live_volume,
     load,
     loads_in,
     map_loads,
@@ -34,11 +35,14 @@ from flashmem_tvm.ir.expr import (
     variables_in,
     volume,
 )
+from flashmem_tvm.ir.indices import as_divisor
 from flashmem_tvm.ir.kernel import LANES, Kernel, Reduction
 from flashmem_tvm.ir.narrow import compute_dtype
+from flashmem_tvm.ir.size_vars import as_dimensions
+from flashmem_tvm.ir.sizes import Extent, Shape, bound, bound_shape, product
 from flashmem_tvm.passes.body import Body
 from flashmem_tvm.passes.fusion.contraction import as_matrices
-from flashmem_tvm.passes.fusion.graph import Node, StageGraph
+from flashmem_tvm.passes.fusion.graph import ControlCall, Node, StageGraph, flat_type
 from flashmem_tvm.passes.fusion.groups import Group, Steps
 
 # Rows at least this long are padded to whole vectors; shorter ones would waste too much.
@@ -51,8 +55,10 @@ Axes = Sequence[Axis]
 
 @dataclass(frozen=True)
 class _Layout:
-    strides: tuple[int, ...]
-    size: int
+    """Strides follow the live sizes, so a tensor is as dense in a small run as at its bounds."""
+
+    strides: Shape
+    size: Extent
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +80,7 @@ class KernelBuilder:
         self._operands: dict[ir.Var, ir.Expr] = dict(graph.supplied)
         self._matrices: dict[tuple[ir.Var, str], ir.Var] = {}
         self._results: dict[ir.Var, ir.Var] = {}
-        self.layer_layouts: dict[str, list[tuple[int, ...]]] = {}
+        self.layer_layouts: dict[str, list[list[ir.Expr]]] = {}
 
     def operand(self, buffer: ir.Var) -> ir.Expr:
         """The flat tensor that holds `buffer`."""
@@ -103,7 +109,19 @@ class KernelBuilder:
         variable = self._graph.variables.get(output)
         if variable is not None and (layer := self._body.layer(variable)) is not None:
             self._body.replace(variable, self._operands[output])
-            self.layer_layouts[str(layer)] = [shape_of(output), draft.layout.strides]
+            self.layer_layouts[str(layer)] = list(
+                map(as_dimensions, (self._graph.shapes[output], draft.layout.strides))
+            )
+
+    def emit_control(self, control: ControlCall) -> None:
+        function, number = control.call.args[0], control.call.args[1]
+        kinds = [flat_type(self._graph.shapes[each], str(each.dtype)) for each in control.results]
+        operands = map(self.operand, control.operands)
+        call = relax.call_pure_packed(function, number, *operands, ty_args=ir.TupleType(kinds))
+        whole = self._body.emit(call)
+        for at, buffer in enumerate(control.results):
+            self._operands[buffer] = self._body.emit(ir.TupleGetItem(whole, at))
+            self._graph.supplied[buffer] = self._operands[buffer]
 
     def _contraction(self, group: Group) -> _Draft:
         assert group.contraction is not None
@@ -125,7 +143,7 @@ class KernelBuilder:
         def depth(dim: int) -> tuple[int, int]:
             used = variables_in(indices[dim])
             deepest = max((at for at, axis in enumerate(stored) if axis.var in used), default=-1)
-            return deepest, -group.steps[group.end][dim]
+            return deepest, -bound(group.steps[group.end][dim])
 
         order = [end.axes[dim] for dim in sorted(range(len(end.axes)), key=depth)]
         dims = (product.b, product.m, product.n)
@@ -134,8 +152,8 @@ class KernelBuilder:
 
     def _map(self, group: Group) -> _Draft:
         end = group.end.stage
-        axes = tuple(Axis.new("e", axis.extent) for axis in end.axes)
-        indices = [axis.var if axis.extent > 1 else as_index(0) for axis in axes]
+        axes = tuple(Axis.new("e", axis.size) for axis in end.axes)
+        indices = [axis.var if axis.size != 1 else as_index(0) for axis in axes]
         steps = group.steps.get(group.end, (1,) * len(axes))
         reductions = []
         for node in group.reductions:
@@ -148,12 +166,12 @@ class KernelBuilder:
         order = self._memory_order(axes, read)
         own = dict(zip(axes, end.axes, strict=True))
         layout = self._layout_for(group.end, [own[axis] for axis in order])
-        if end.output in self._graph.outputs:
+        if end.output in self._graph.exposed:
             order = list(axes)
-        order = [axis for axis in order if axis.extent > 1]
-        columns = [axis for axis in order if not steps[axes.index(axis)]]
+        order = [axis for axis in order if axis.size != 1]
+        columns = [axis for axis in order if steps[axes.index(axis)] == 0]
         if not columns and not (reductions and self._is_long(*reductions[0][1:], axes)):
-            is_ragged = order and order[-1].extent % LANES and layout.size == volume(axes)
+            is_ragged = order and order[-1].size % LANES != 0 and layout.size == live_volume(axes)
             columns = order if is_ragged else order[-1:]
         rows = [axis for axis in order if axis not in columns]
         return _Draft(((), rows, columns), reductions, indices, value, layout)
@@ -168,7 +186,7 @@ class KernelBuilder:
 
     def _inline(self, expr: ir.Expr, axes: Axes) -> ir.Expr:
         """Expand `expr` until it reads only stored tensors and this group's reductions."""
-        analyzer = analyzer_for(axes)
+        analyzer = Simplifier(axes)
 
         def expand(at: ir.TensorLoad) -> ir.Expr:
             if at.source in self._results:
@@ -201,18 +219,19 @@ class KernelBuilder:
         return load(self._matrices[key], indices)
 
     def _layout(self, buffer: ir.Var) -> _Layout:
-        shape = shape_of(buffer)
-        return self._layouts.get(buffer) or _Layout(row_major_strides(shape), math.prod(shape))
+        shape = self._graph.shapes[buffer]
+        return self._layouts.get(buffer) or _Layout(row_major_strides(shape), product(shape))
 
     def _layout_for(self, node: Node, order: Axes) -> _Layout:
         """Strides that put the axes of `node` in `order`, outermost first."""
-        if node.stage.output in self._graph.outputs:
+        if node.stage.output in self._graph.exposed:
             return self._layout(node.stage.output)
-        strides, size = {}, 1
+        strides: dict[Axis, Extent] = {}
+        size: Extent = 1
         for axis in reversed(order):
             strides[axis] = size
             is_padded = size == 1 and axis.extent >= _MIN_PADDED_ROW
-            size *= round_up(axis.extent, LANES) if is_padded else axis.extent
+            size *= round_up(axis.size, LANES) if is_padded else axis.size
         return _Layout(tuple(strides[axis] for axis in node.stage.axes), size)
 
     def _memory_order(self, axes: Axes, expressions: Sequence[ir.Expr]) -> list[Axis]:
@@ -223,15 +242,19 @@ class KernelBuilder:
         ]
         for at in sorted(loads, key=lambda at: -math.prod(shape_of(at.source))):
             strides: dict[ir.Var, int] = {}
-            for index, stride in zip(at.indices, self._layout(at.source).strides, strict=True):
+            for index, stride in zip(
+                at.indices, bound_shape(self._layout(at.source).strides), strict=True
+            ):
                 for variable in variables_in(index):
                     strides[variable] = min(stride, strides.get(variable, stride))
-            if all(axis.var in strides or axis.extent == 1 for axis in axes):
+            if all(axis.var in strides or axis.size == 1 for axis in axes):
                 return sorted(axes, key=lambda axis: -strides.get(axis.var, math.inf))
         return list(axes)
 
     def _kernel(self, group: Group, draft: _Draft) -> tuple[Kernel, list[ir.Expr]]:
-        b, m, n = (Axis.new(name, volume(dim)) for name, dim in zip("bmn", draft.dims, strict=True))
+        b, m, n = (
+            Axis.new(name, live_volume(dim)) for name, dim in zip("bmn", draft.dims, strict=True)
+        )
         inputs: dict[ir.Var, ir.Var] = {}
 
         def flat_load(at: ir.TensorLoad) -> ir.Expr:
@@ -249,33 +272,35 @@ class KernelBuilder:
         spatial = dict(zip((b, m, n), draft.dims, strict=True))
 
         def rewritten(expr: ir.Expr, merged: Mapping[Axis, Axes]) -> ir.Expr:
-            natural = analyzer_for(axis for dim in merged.values() for axis in dim)
+            natural = Simplifier(axis for dim in merged.values() for axis in dim)
             expr = simplify_indices(map_loads(expr, flat_load), natural)
-            return simplify_indices(substitute(expr, values_of(merged)), analyzer_for(merged))
+            return simplify_indices(substitute(expr, values_of(merged)), Simplifier(merged))
 
         reductions = []
         for node, axes, value in draft.reductions:
             assert node.stage.reducer is not None
-            k, result = Axis.new("k", volume(axes)), self._results[node.stage.output]
+            k, result = Axis.new("k", live_volume(axes)), self._results[node.stage.output]
             value = rewritten(value, spatial | {k: axes})
             reductions.append(Reduction(result, node.stage.reducer, k, value))
         dtype = str(group.end.stage.output.dtype)
-        if group.end.stage.output not in self._graph.outputs:
+        if group.end.stage.output not in self._graph.exposed:
             dtype = compute_dtype(dtype)
         value = cast(rewritten(draft.value, spatial), dtype)
         index = offset_of(draft.indices, draft.layout.strides)
-        index = analyzer_for(axis for dim in draft.dims for axis in dim).simplify(index)
-        index = analyzer_for(spatial).simplify(substitute(index, values_of(spatial)))
-        output = new_buffer("y", [draft.layout.size], dtype)
+        index = Simplifier(axis for dim in draft.dims for axis in dim).simplify(index)
+        index = Simplifier(spatial).simplify(substitute(index, values_of(spatial)))
+        output = new_buffer("y", [bound(draft.layout.size)], dtype)
         kernel = Kernel(tuple(inputs.values()), output, b, m, n, tuple(reductions), index, value)
         return kernel, list(inputs)
 
 
 def _indices_at(position: ir.Expr, node: Node, steps: Steps, axes: Axes) -> list[ir.Expr]:
     """The element of `node` that belongs to a position in its group's first reduction."""
-    analyzer = analyzer_for(axes)
+    analyzer = Simplifier(axes)
     return [
-        analyzer.simplify(position // step % axis.extent) if step else as_index(0)
+        as_index(0)
+        if step == 0
+        else analyzer.simplify(position // as_divisor(step) % as_divisor(axis.size))
         for step, axis in zip(steps, node.stage.axes, strict=True)
     ]
 

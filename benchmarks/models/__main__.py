@@ -28,7 +28,11 @@ def main() -> None:
             if args.cache:
                 path = export_decoder(name, args.out, **size)
             else:
-                how = {"dynamo": args.dynamo, "open_batch": args.open_batch}
+                how = {
+                    "dynamo": args.dynamo,
+                    "open_batch": args.open_batch,
+                    "open_sizes": args.open_sizes,
+                }
                 path = export(name, args.out, expected=not args.no_expected, **how, **size)
         except Error as error:
             parser.exit(1, f"error: {error}\n")

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
-from flashmem_tvm import bench as benchmarking
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import note_fallback, print_json, print_table, progress_bars
 from flashmem_tvm.errors import Error
 from flashmem_tvm.support.units import format_size
+from flashmem_tvm.tools import bench as benchmarking
 
 
 def check(

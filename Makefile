@@ -23,8 +23,8 @@ elif [ "$$(dpkg-query -W -f='$${db:Status-Status}\n' $(1) 2>&1 | sort -u)" != in
 endef
 
 .NOTPARALLEL:
-.PHONY: demo test test-models test-kotlin test-aarch64 node-tests explore fuzz stress bench-peers
-.PHONY: lint format install driver lint-tools test-tools test-packages clean
+.PHONY: demo test test-models test-kotlin test-aarch64 test-pinned node-tests explore fuzz stress
+.PHONY: bench-peers lint format install driver lint-tools test-tools test-packages clean
 
 demo: driver
 	$(WITH_DRIVER) $(BIN)/flashmem demo
@@ -50,6 +50,10 @@ test-aarch64: test-tools
 	$(call debian,qemu-user g++-aarch64-linux-gnu)
 	[ -x build/aarch64/run ] || tests/aarch64/make-root.sh build/aarch64 $(BIN)/python
 	$(BIN)/pytest tests/aarch64/qemu_checks.py $(PYTEST_FLAGS)
+
+# Every ONNX node case that has ever passed.
+test-pinned: test-tools
+	oclgrind $(BIN)/python -m tests.frontends.operator_table --check
 
 node-tests: test-tools
 	oclgrind $(BIN)/python -m tests.frontends.operator_table

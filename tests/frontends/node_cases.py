@@ -3,6 +3,7 @@
 import re
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnx.backend.test.loader import load_model_tests
 from flashmem_tvm import onnx_backend
 from flashmem_tvm.frontends.refusals import UnsupportedModel
 
+PINNED = Path(__file__).with_name("passing_cases.txt")
 # The cases allow 1e-7, less than one float32 rounding of the values near 1 that they sum.
 _ABSOLUTE = 1e-6
 # The expected values round every step to half precision, whereas we compute in float32.
@@ -23,6 +25,11 @@ _HALF_RELATIVE = {"float16": 2**-8, "bfloat16": 2**-6}
 class Outcome:
     verdict: Literal["passed", "refused", "wrong", "crashed"]
     details: tuple[str, ...] = ()
+
+
+def pinned_names() -> list[str]:
+    """The cases that have passed, and so must always pass."""
+    return PINNED.read_text().split()
 
 
 def load_cases() -> list[TestCase]:

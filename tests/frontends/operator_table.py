@@ -4,14 +4,20 @@
 
 Oclgrind is optional. It compiles these small kernels several times faster than PoCL, and checks
 their memory accesses. Each result is appended to a log as it comes, so an interrupted run goes on
-where it stopped. The exit status is 1 if any case is wrong or crashes.
+where it stopped. The exit status is 1 if any case is wrong or crashes, or a pinned one is lost.
+A case that passes for the first time is pinned.
+
+With --check it runs only the pinned cases, from the start, and changes no file.
 """
 
 import argparse
 import json
 import multiprocessing
+import multiprocessing.connection
+import os
 import re
 import sys
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,9 +28,10 @@ from onnx.backend.test.case.test_case import TestCase
 import flashmem_tvm as flashmem
 from flashmem_tvm.frontends.operators import CONVERTERS
 from flashmem_tvm.frontends.tflite_format.call import TRANSLATORS
-from tests.frontends.node_cases import Outcome, judge, load_cases
+from tests.frontends.node_cases import PINNED, Outcome, judge, load_cases, pinned_names
 
 _DIED = Outcome("crashed", ("the process died",))
+_MISSING = Outcome("refused", (f"onnx {onnx.__version__} has no such case",))
 _PAGE = """\
 # Operators
 
@@ -35,6 +42,8 @@ it uses the default OpenCL device.
 | Passed | Refused by name | Wrong | Crashed |
 |---|---|---|---|
 | {passed:,} | {refused:,} | {wrong:,} | {crashed:,} |
+
+Every case that passes is pinned in `tests/frontends/passing_cases.txt`, and must go on passing.
 
 Integer and boolean results must be equal. Floats must be within the case's own relative tolerance
 plus 1e-6. That tolerance is widened to 2^-8 for float16 and 2^-6 for bfloat16, because the expected
@@ -77,27 +86,55 @@ def _record(log: Path, name: str, outcome: Outcome) -> None:
         file.write(json.dumps([name, outcome.verdict, outcome.details]) + "\n")
 
 
-def _work(cases: Sequence[TestCase], log: Path) -> None:
+def _work(cases: Sequence[TestCase], log: Path, is_verbose: bool) -> None:
     for case in cases:
         outcome = judge(case)
         _record(log, case.name, outcome)
-        print(case.name, outcome.verdict, *outcome.details, flush=True)
+        if is_verbose:
+            print(case.name, outcome.verdict, *outcome.details, flush=True)
 
 
-def _run_all(cases: Sequence[TestCase], log: Path) -> dict[str, Outcome]:
-    """In a child process, so that a case that kills it is recorded and the rest still run."""
+def run_all(
+    cases: Sequence[TestCase], log: Path, jobs: int, is_verbose: bool = False
+) -> dict[str, Outcome]:
+    """In child processes, so that a case that kills one is recorded and the rest still run."""
+    # A log for each job, so that none is read while it is written.
+    logs = [log.with_suffix(f".{job}.jsonl") for job in range(jobs)]
+    log.parent.mkdir(parents=True, exist_ok=True)
+    for each in logs:
+        each.touch()
+    workers = {}
 
-    def pending() -> list[TestCase]:
-        done = _read_log(log)
-        return [case for case in cases if case.name not in done]
+    def pending(job: int) -> list[TestCase]:
+        done = _read_log(logs[job])
+        return [case for case in cases[job::jobs] if case.name not in done]
 
-    while remaining := pending():
-        worker = multiprocessing.get_context("fork").Process(target=_work, args=(remaining, log))
-        worker.start()
+    def start(job: int) -> None:
+        if remaining := pending(job):
+            arguments = remaining, logs[job], is_verbose
+            worker = multiprocessing.get_context("fork").Process(target=_work, args=arguments)
+            worker.start()
+            workers[worker.sentinel] = job, worker
+
+    for job in range(jobs):
+        start(job)
+    while workers:
+        job, worker = workers.pop(multiprocessing.connection.wait(workers)[0])
         worker.join()
-        for case in pending()[:1]:
-            _record(log, case.name, _DIED)
-    return _read_log(log)
+        for case in pending(job)[:1]:
+            _record(logs[job], case.name, _DIED)
+        start(job)
+    outcomes = {name: outcome for each in logs for name, outcome in _read_log(each).items()}
+    for each in logs:
+        each.unlink()
+    return outcomes
+
+
+def failures(outcomes: Mapping[str, Outcome], pinned: Sequence[str]) -> dict[str, Outcome]:
+    """Each case that is wrong or crashes, and each pinned one that does not pass."""
+    lost = {name: outcomes.get(name, _MISSING) for name in pinned}
+    faulty = {name: x for name, x in outcomes.items() if x.verdict != "refused"}
+    return {name: x for name, x in (faulty | lost).items() if x.verdict != "passed"}
 
 
 def _page(cases: Sequence[TestCase], outcomes: Mapping[str, Outcome]) -> str:
@@ -142,14 +179,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--log", type=Path, default=Path("build/node_cases.jsonl"))
     parser.add_argument("--page", type=Path, default=Path("docs/operators.md"))
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--check", action="store_true", help="run only the pinned cases")
+    parser.add_argument("--match", default="", help="with --check, a pattern for their names")
     args = parser.parse_args()
-    args.log.parent.mkdir(parents=True, exist_ok=True)
-    args.log.touch()
-    cases = load_cases()
-    outcomes = _run_all(cases, args.log)
-    args.page.write_text(_page(cases, outcomes))
-    args.log.replace(args.log.with_suffix(".finished.jsonl"))
-    sys.exit(any(outcome.verdict in ("wrong", "crashed") for outcome in outcomes.values()))
+    cases, pinned = load_cases(), pinned_names()
+    if args.check:
+        pinned = [name for name in pinned if re.search(args.match, name)]
+        cases = [case for case in cases if case.name in pinned]
+        with tempfile.TemporaryDirectory() as folder:
+            outcomes = run_all(cases, Path(folder, "log"), args.jobs)
+    else:
+        outcomes = run_all(cases, args.log, args.jobs, is_verbose=True)
+        args.page.write_text(_page(cases, outcomes))
+        passed = (name for name, outcome in outcomes.items() if outcome.verdict == "passed")
+        PINNED.write_text("".join(f"{name}\n" for name in sorted({*pinned, *passed})))
+    failed = failures(outcomes, pinned)
+    for name, outcome in failed.items():
+        print("FAILED", name, outcome.verdict, *outcome.details)
+    print(f"{len(outcomes)} cases ran, {len(pinned)} were pinned, and {len(failed)} failed")
+    sys.exit(bool(failed) or not outcomes)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from onnx import helper
 
 from flashmem_tvm import onnx_backend
 from tests.frontends.harness import floats, ints
-from tests.frontends.node_cases import Outcome, judge, load_cases
+from tests.frontends.node_cases import Outcome, judge, load_cases, pinned_names
+from tests.frontends.operator_table import failures
 
 SAMPLE_SIZE = 16
 
@@ -18,11 +19,15 @@ def cases():
     return {case.name: case for case in load_cases()}
 
 
-def test_sampled_cases_pass_or_are_refused_by_name(cases):
-    sample = random.Random(0).sample(sorted(cases), SAMPLE_SIZE)
-    outcomes = {name: judge(cases[name]) for name in sample}
-    assert {k: v for k, v in outcomes.items() if v.verdict not in ("passed", "refused")} == {}
-    assert sum(outcome.verdict == "passed" for outcome in outcomes.values()) > SAMPLE_SIZE / 2
+def test_a_sample_of_the_pinned_cases_passes(cases):
+    sample = random.Random(0).sample(pinned_names(), SAMPLE_SIZE)
+    assert {name: judge(cases[name]) for name in sample} == dict.fromkeys(sample, Outcome("passed"))
+
+
+def test_a_pinned_case_may_not_be_refused_or_missing_and_no_case_may_be_wrong():
+    verdicts = {"kept": "passed", "lost": "refused", "never": "refused", "new": "wrong"}
+    outcomes = {name: Outcome(verdict) for name, verdict in verdicts.items()}
+    assert set(failures(outcomes, ["kept", "lost", "gone"])) == {"lost", "gone", "new"}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import sys
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.support.notices import printed_as_notes
 from flashmem_tvm.support.quick_start import hide_torch
 
 
@@ -11,7 +12,8 @@ def main() -> None:
         hide_torch()
         from flashmem_tvm.cli import app
 
-        app(prog_name="flashmem")
+        with printed_as_notes():
+            app(prog_name="flashmem")
     except Error as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

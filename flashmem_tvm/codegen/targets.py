@@ -6,6 +6,16 @@ from flashmem_tvm.errors import Error
 
 
 @dataclass(frozen=True)
+class Capabilities:
+    """What kernels may use beyond what every GPU has. A device that lacks one cannot run them."""
+
+    # Matmuls then multiply and add in float16, so only the user can turn this on.
+    half_arithmetic: bool = False
+    subgroups: bool = False
+    integer_dot_products: bool = False
+
+
+@dataclass(frozen=True)
 class Target:
     """Limits that kernels keep to, and the traits that choose their default schedules."""
 
@@ -20,8 +30,7 @@ class Target:
     register_quads: int
     # Whether local memory is faster than the cache, so that operands are worth staging there.
     fast_local_memory: bool
-    # Whether matmuls multiply and add in float16. Only the user can turn this on.
-    half_arithmetic: bool = False
+    capabilities: Capabilities = Capabilities()
 
 
 TARGETS = {

@@ -15,7 +15,7 @@ from flashmem_tvm.frontends import Graph, load_model
 from flashmem_tvm.frontends.shapes import Given, checked_shape, size_text
 from flashmem_tvm.support.atomic import atomic_write
 from flashmem_tvm.support.progress import Progress
-from flashmem_tvm.tuning.records import Records, model_key
+from flashmem_tvm.tuning.records import Records
 
 
 def compile(
@@ -131,8 +131,8 @@ def compile_graphs(
     options = dataclasses.replace(options, for_any_shape=len(graphs) > 1)
     records = None if tuning is None else Records.find(Path(tuning))
     if records is not None and options.page_bytes is None:
-        key = model_key(next(iter(graphs.values())), options)
-        options = dataclasses.replace(options, page_bytes=records.page_bytes(key))
+        page_bytes = records.page_bytes(next(iter(graphs.values())), options)
+        options = dataclasses.replace(options, page_bytes=page_bytes)
     settings = None if records is None else records.setting
     builder, entries = PackageBuilder(file, progress), []
     for name, graph in graphs.items():

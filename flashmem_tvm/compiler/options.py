@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypeVar
 
-from flashmem_tvm.codegen.targets import Target, find_target
+from flashmem_tvm.codegen.targets import Capabilities, Target, find_target
 from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.kernel import PAGE_WIDTH_TEXELS
 from flashmem_tvm.package.program import ALIGNMENT_BYTES
@@ -55,7 +55,10 @@ class Options:
             _member(Precision, weights, "weights"),
             _member(Storage, storage, "storage"),
             replace(
-                found, half_arithmetic=_member(Floats, arithmetic, "arithmetic") is Floats.FP16
+                found,
+                capabilities=Capabilities(
+                    half_arithmetic=_member(Floats, arithmetic, "arithmetic") is Floats.FP16
+                ),
             ),
             None if page_size is None else asked - asked % ALIGNMENT_BYTES,
             _member(Floats, activations, "activations") is Floats.FP16,

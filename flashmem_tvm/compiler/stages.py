@@ -58,7 +58,7 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
 def _narrowest_bits(graph: Graph, options: Options) -> int:
     asked = {Precision.SOURCE: 32, Precision.FP16: 16, Precision.INT8: 8, Precision.INT4: 4}
     bits = [asked[options.precision]]
-    bits += [16] * (options.half_activations or options.target.half_arithmetic)
+    bits += [16] * (options.half_activations or options.target.capabilities.half_arithmetic)
     for weight in graph.weights.values():
         bits += [16] * (weight.dtype in HALF_TYPES) + ([8] if weight.codes else [])
     return min(bits)

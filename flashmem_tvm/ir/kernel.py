@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 from tvm import ir, s_tir, tirx
 
@@ -20,6 +21,7 @@ from flashmem_tvm.ir.expr import (
     substitute,
     variables_in,
 )
+from flashmem_tvm.ir.operands import Operand
 from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.sizes import Extent, Size
 from flashmem_tvm.ir.stage import Reducer, Stage, blocks_in, read_block, write_block
@@ -29,9 +31,19 @@ TEXTURE_SCOPE = "global.texture-weight"
 # A multiple of the 64 texels that phones want in a row, and a power of two for cheap addressing.
 PAGE_WIDTH_TEXELS = 256
 _TILE_COUNTS = "flashmem.tile_counts"
+_KIND = "flashmem.kind"
+_OPERANDS = "flashmem.operands"
 _SIZES = "flashmem.sizes"
 # Defaults are chosen for these shares of every variable's bound.
 _SAMPLE_DIVISORS = (4, 2, 1)
+
+
+class Kind(Enum):
+    """What a kernel promises about its form. Each kind has one rule in `schedules`."""
+
+    CONTRACTION = "contraction"  # one sum of left[b, m, k] * right[b, k, n], in float32
+    ROWS = "rows"  # reductions that all the columns of a row share
+    POINTWISE = "pointwise"  # no promise: each result is computed by itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +76,9 @@ class Kernel:
     value: ir.Expr
     predicate: ir.Expr | None = None
     tile_axes: tuple[Axis, ...] = ()
+    kind: Kind = Kind.POINTWISE
+    # The inputs that are encoded or laid out. Any other is a plain buffer of its own type.
+    operands: tuple[Operand, ...] = ()
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -99,6 +114,19 @@ class Kernel:
         steps = sum(2 * each.k.size * columns(each) for each in self.reductions)
         return self.b.size * self.m.size * (self.n.size + steps)
 
+    def classified(self) -> "Kernel":
+        """With the kind that promises most, of those that maps and reductions can have."""
+        m, n, values = self.m.var, self.n.var, [each.value for each in self.reductions]
+        kind = Kind.POINTWISE
+        if values and self.tiled_input is None and all(n not in variables_in(e) for e in values):
+            kind = Kind.ROWS
+        elif [each.reducer for each in self.reductions] == [Reducer.SUM]:
+            product = values[0]
+            if isinstance(product, tirx.Mul) and dtype_of(product) == "float32":
+                left, right = variables_in(product.a), variables_in(product.b)
+                kind = Kind.CONTRACTION if n in right - left and m not in right else kind
+        return dataclasses.replace(self, kind=kind)
+
     def map_expressions(self, rewrite: Callable[[ir.Expr], ir.Expr]) -> "Kernel":
         return dataclasses.replace(
             self,
@@ -110,18 +138,18 @@ class Kernel:
             predicate=None if self.predicate is None else rewrite(self.predicate),
         )
 
-    def with_input(
-        self, position: int, buffer: ir.Var, read: Callable[[list[ir.Expr]], ir.Expr]
-    ) -> "Kernel":
-        """Put `buffer` in the place of an input, and `read(indices)` in the place of its loads."""
-        old = self.inputs[position]
-        kernel = self.map_expressions(
+    def with_input(self, position: int, buffer: ir.Var) -> "Kernel":
+        """Put `buffer` in the place of an input, leaving the expressions as they are."""
+        inputs = (*self.inputs[:position], buffer, *self.inputs[position + 1 :])
+        return dataclasses.replace(self, inputs=inputs)
+
+    def with_loads(self, old: ir.Var, read: Callable[[list[ir.Expr]], ir.Expr]) -> "Kernel":
+        """Put `read(indices)` in the place of each load from `old`."""
+        return self.map_expressions(
             lambda expr: map_loads(
                 expr, lambda at: read(list(at.indices)) if at.source.same_as(old) else at
             )
         )
-        inputs = (*self.inputs[:position], buffer, *self.inputs[position + 1 :])
-        return dataclasses.replace(kernel, inputs=inputs)
 
     def with_input_type(self, position: int, dtype: str) -> "Kernel":
         """Read a float32 input from a buffer that stores it as `dtype`."""
@@ -129,7 +157,8 @@ class Kernel:
         if str(old.dtype) == dtype:
             return self
         new = new_buffer(old.name, shape_of(old), dtype)
-        return self.with_input(position, new, lambda at: cast(load(new, at), "float32"))
+        kernel = self.with_loads(old, lambda at: cast(load(new, at), "float32"))
+        return kernel.with_input(position, new)
 
 
 def samples(extents: Sequence[Extent]) -> list[tuple[int, ...]]:
@@ -143,7 +172,10 @@ def samples(extents: Sequence[Extent]) -> list[tuple[int, ...]]:
 
 
 def write_kernel(kernel: Kernel) -> tirx.PrimFunc:
-    """An ordinary PrimFunc of the inputs, the tile numbers and the output, with a block a stage."""
+    """An ordinary PrimFunc of the inputs, the tile numbers and the output, with a block a stage.
+
+    An operand's elements are a buffer that no block writes, and an attribute says where they lie.
+    """
     statements, partials = [], []
     results: dict[ir.Var, ir.Expr] = {}
 
@@ -178,11 +210,13 @@ def write_kernel(kernel: Kernel) -> tirx.PrimFunc:
         Stage(kernel.output, (kernel.index,), kernel.value, kernel.axes, (), None, kernel.predicate)
     )
 
-    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*statements), alloc_buffers=partials)
+    own = [*(each.elements for each in kernel.operands), *partials]
+    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*statements), alloc_buffers=own)
     parameters = [*kernel.inputs, *(axis.var for axis in kernel.tile_axes), kernel.output]
     function = tirx.PrimFunc(parameters, s_tir.SBlockRealize([], True, root))
     counts = [as_index(axis.extent) for axis in kernel.tile_axes]
     attributes = {"s_tir": True, "tirx.noalias": True, _TILE_COUNTS: counts}
+    attributes |= {_KIND: kernel.kind.value, _OPERANDS: [e.to_json() for e in kernel.operands]}
     if kernel.sizes:  # TVM may take functions that differ only in free variables to be equal.
         attributes[_SIZES] = [size.key for size in kernel.sizes]
     return function.with_attr(attributes)
@@ -219,4 +253,6 @@ def read_kernel(function: tirx.PrimFunc) -> Kernel:
         value_of(last),
         last.predicate,
         tile_axes,
+        Kind(function.attrs[_KIND]),
+        tuple(map(Operand.from_json, function.body.block.alloc_buffers, function.attrs[_OPERANDS])),
     )

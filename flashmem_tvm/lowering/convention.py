@@ -12,7 +12,7 @@ import numpy as np
 
 from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE
 from flashmem_tvm.ir.sizes import Extent, bound, is_fixed
-from flashmem_tvm.lowering.traits import live_traffic_bytes, operator_class, traffic_bytes
+from flashmem_tvm.lowering.traits import live_traffic_bytes, traffic_bytes
 from flashmem_tvm.package.program import Argument, ArgumentKind, Launch, Live
 from flashmem_tvm.schedules import Scheduled
 
@@ -54,7 +54,7 @@ def launch_of(
         max(bound(scheduled.groups), 1),
         kernel.flops,
         arguments,
-        operator_class(kernel),
+        scheduled.operator_class,
         traffic_bytes(kernel),
         None if is_fixed(figures) else Live(*map(term_for, figures)),
     )

@@ -1,30 +1,15 @@
-"""What the overlap planner needs to know about a kernel, beside its arithmetic."""
+"""The memory traffic of a kernel, which the planner weighs against its arithmetic."""
 
 import functools
 import math
 
 import numpy as np
-from tvm import ir, tirx
+from tvm import ir
 
 from flashmem_tvm.ir.expr import live_volume, loads_in, shape_of, variables_in
 from flashmem_tvm.ir.kernel import Kernel
 from flashmem_tvm.ir.sizes import Extent, bound
-from flashmem_tvm.ir.stage import Reducer
-from flashmem_tvm.package.program import OperatorClass
-
-
-# The launches of one kernel come in runs, and share the object.
-@functools.lru_cache(maxsize=64)
-def operator_class(kernel: Kernel) -> OperatorClass:
-    if not kernel.reductions:
-        return OperatorClass.ELEMENTWISE
-    is_product = all(
-        each.reducer is Reducer.SUM
-        and isinstance(each.value, tirx.Mul)
-        and kernel.n.var in variables_in(each.value)
-        for each in kernel.reductions
-    )
-    return OperatorClass.CONTRACTION if is_product else OperatorClass.ROWS
+from flashmem_tvm.schedules.operands import decoded
 
 
 def traffic_bytes(kernel: Kernel) -> int:
@@ -32,13 +17,14 @@ def traffic_bytes(kernel: Kernel) -> int:
     return bound(live_traffic_bytes(kernel))
 
 
+# The launches of one kernel come in runs, and share the object.
 @functools.lru_cache(maxsize=64)
 def live_traffic_bytes(kernel: Kernel) -> Extent:
     """The bytes that a launch reads and writes, if it touches each element once."""
     axes = (*kernel.axes, *(each.k for each in kernel.reductions))
     touched: dict[ir.Var, Extent] = {}
     for expression in (kernel.value, *(each.value for each in kernel.reductions)):
-        for at in loads_in(expression):
+        for at in loads_in(decoded(kernel, expression)):
             used = set().union(*map(variables_in, at.indices))
             elements = live_volume(axis for axis in axes if axis.var in used)
             touched[at.source] = touched.get(at.source, 0) + elements

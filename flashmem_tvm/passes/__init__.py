@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 import tvm
 
+from flashmem_tvm.ir.operands import Storage
 from flashmem_tvm.passes.annotate_launches import AnnotateLaunches
 from flashmem_tvm.passes.body import Weights
 from flashmem_tvm.passes.cut_weights import CutWeights
@@ -14,7 +15,7 @@ from flashmem_tvm.passes.fold_batch_norm import FoldBatchNorm
 from flashmem_tvm.passes.fold_weights import FoldWeights
 from flashmem_tvm.passes.fusion import Fuse
 from flashmem_tvm.passes.halve_activations import HalveActivations
-from flashmem_tvm.passes.lay_out_tiles import LayOutTiles, Storage
+from flashmem_tvm.passes.lay_out_tiles import LayOutTiles
 from flashmem_tvm.passes.legalize import Legalize
 from flashmem_tvm.passes.merge_matmuls import MergeMatmuls
 from flashmem_tvm.passes.pack_pages import PackPages

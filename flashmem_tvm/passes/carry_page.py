@@ -8,13 +8,13 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from flashmem_tvm.ir.expr import as_index, ceil_div
+from flashmem_tvm.codegen.intrinsics import Intrinsic
+from flashmem_tvm.ir.expr import as_index, cast, ceil_div
 from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE
 from flashmem_tvm.package.program import Format, SlotClass
 
 _QUAD = f"float32x{LANES}"
-_TEXEL_BITS = 128
-_ELEMENTS = {Format.FLOAT32: "float32", Format.FLOAT16: "uint16", Format.UNORM8: "uint8"}
+_ELEMENTS = {Format.FLOAT32: "float32", Format.FLOAT16: "float16", Format.UNORM8: "uint8"}
 
 
 def CarryPage(image: SlotClass, has_live_groups: bool = False) -> tvm.transform.Pass:
@@ -40,9 +40,7 @@ def CarryPage(image: SlotClass, has_live_groups: bool = False) -> tvm.transform.
             at = ir.Var("texel", "int32")
             x, y = (each(at, image.width_texels) for each in (tirx.truncmod, tirx.truncdiv))
             value = _read_texel(image.format, page, at)
-            store = tirx.call_intrin(
-                "void", "tirx.texture2d_store", texture, x, y, 0, _TEXEL_BITS, value
-            )
+            store = Intrinsic.WRITE_TEXEL("void", texture, x, y, value)
             index = tirx.Bind(at, tirx.min(step * all_items + own, last))
             return tirx.SeqStmt([index, tirx.Evaluate(store)])
 
@@ -75,7 +73,7 @@ def main_loop(function: tirx.PrimFunc) -> tirx.For | None:
 
     def work(loop: tirx.For) -> int:
         stores: list[tirx.Stmt] = []
-        tvm_ffi.structural_walk(loop.body, [(tirx.BufferStore, stores.append)])
+        tvm_ffi.structural_walk(loop.body, [((tirx.BufferStore, tirx.Evaluate), stores.append)])
         return int(loop.extent) * len(stores)
 
     loops = (each for each in _top(function) if isinstance(each, tirx.For))
@@ -95,9 +93,6 @@ def _loop(variable: ir.Var, extent: ir.Expr | int, body: tirx.Stmt) -> tirx.For:
 
 def _read_texel(kind: Format, page: ir.Var, at: ir.Expr) -> ir.Expr:
     """A value that the texture rounds back to the very bits of the page."""
-    if kind is Format.FLOAT16:
-        return tirx.call_pure_extern(_QUAD, "LOAD_HALF4", page, at)
-    texel = tirx.call_pure_extern(f"{_ELEMENTS[kind]}x{LANES}", "vload4", at, page)
-    if kind is Format.FLOAT32:
-        return texel
-    return tirx.call_pure_extern(_QUAD, "convert_float4", texel) / tirx.Broadcast(255.0, LANES)
+    if kind is not Format.UNORM8:
+        return Intrinsic.LOAD(_QUAD, page, at)
+    return cast(Intrinsic.LOAD(f"uint8x{LANES}", page, at), _QUAD) / tirx.Broadcast(255.0, LANES)

@@ -15,19 +15,15 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.calls import tensor_dtype
 from flashmem_tvm.ir.expr import (
     Axis,
-    as_index,
-    cast,
     ceil_div,
     load,
     map_loads,
     new_buffer,
-    offset_of,
     round_up,
-    row_major_strides,
-    shape_of,
     substitute,
 )
 from flashmem_tvm.ir.kernel import LANES, Kernel, samples
+from flashmem_tvm.ir.operands import Codes, Operand
 from flashmem_tvm.ir.weights import Reader, Weight
 from flashmem_tvm.passes.body import Body, KernelCall, Weights
 from flashmem_tvm.passes.precision import (
@@ -245,7 +241,8 @@ def _tile_kernel(kernel: Kernel, position: int, cut: _Cut) -> Kernel:
         [places[was.var] < was.extent] if number.extent * axis.extent > was.extent else []
         for was, axis, number in zip(old, new, numbers, strict=True)
     )
-    buffers, right = _tile_operand(cut, [axis.var for axis in new])
+    buffers, operand = _tile_operand(cut, position, len(kernel.inputs))
+    right = load(operand.elements, [axis.var for axis in new])
     kernel = kernel.map_expressions(lambda expr: substitute(expr, places))
     product = map_loads(
         kernel.reductions[0].value, lambda at: right if at.source.same_as(whole) else at
@@ -272,23 +269,19 @@ def _tile_kernel(kernel: Kernel, position: int, cut: _Cut) -> Kernel:
         value=value,
         predicate=tirx.all(*inside) if inside else None,
         tile_axes=tuple(number for number in numbers if number.extent > 1),
+        operands=(*kernel.operands, operand),
     )
 
 
-def _tile_operand(cut: _Cut, at: list[ir.Var]) -> tuple[list[ir.Var], ir.Expr]:
-    """The buffers of a tile, and its element [b, k, n] as float32."""
+def _tile_operand(cut: _Cut, position: int, count: int) -> tuple[list[ir.Var], Operand]:
+    """A tile's buffers. The first goes at `position`, and the rest follow `count` inputs."""
     parameters = next(iter(cut.tiles.values()))
     buffers = [
         new_buffer(name, [int(size) for size in each.ty.shape.values], tensor_dtype(each))
         for name, each in zip(("w", "scale", "zero"), parameters, strict=False)
     ]
-    value = cast(load(buffers[0], at), "float32")
-    if isinstance(cut.storage, Floats):
-        return buffers, value
-    (batches, _, columns), (b, k, n) = cut.shape, at
-    groups = shape_of(buffers[1])[0] // (batches * columns)
-    row = k // cut.storage.group if groups > 1 else as_index(0)
-    index = offset_of([b, row, n], row_major_strides([batches, groups, columns]))
-    scale, *zeros = (cast(load(buffer, [index]), "float32") for buffer in buffers[1:])
-    zero = zeros[0] if zeros else tirx.const(cut.storage.zero, "float32")
-    return buffers, (value - zero) * scale
+    codes, storage = None, cut.storage
+    if isinstance(storage, Quantiser):
+        zeros, zero = (count + 1, 0.0) if callable(storage.zero) else (None, storage.zero)
+        codes = Codes(storage.bits, storage.group, count, zeros, zero)
+    return buffers, Operand(new_buffer("tile", cut.shape, "float32"), position, codes)

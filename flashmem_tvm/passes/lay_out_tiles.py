@@ -1,21 +1,17 @@
 """Put each tile in the order in which the GPU reads it, in a texture or in a buffer."""
 
+import dataclasses
 import math
-from enum import Enum
 
 import numpy as np
 import tvm
-from tvm import ir, tirx
+from tvm import ir
 
-from flashmem_tvm.ir.expr import cast, load, new_buffer, shape_of
+from flashmem_tvm.ir.expr import new_buffer, shape_of
 from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE, Kernel
+from flashmem_tvm.ir.operands import Storage
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.passes.body import Body, Weights
-
-
-class Storage(Enum):
-    TEXTURE = "texture"
-    BUFFER = "buffer"
 
 
 def LayOutTiles(weights: Weights, storage: Storage) -> tvm.transform.Pass:
@@ -77,22 +73,10 @@ def _laid_out(tile: Weight, storage: Storage) -> Weight:
 
 
 def _kernel(kernel: Kernel, position: int, storage: Storage) -> Kernel:
-    old = kernel.inputs[position]
-    (_, rows, columns), is_packed = shape_of(old), str(old.dtype) == "uint4"
-    scope = TEXTURE_SCOPE if storage is Storage.TEXTURE else ""
+    old, scope = kernel.inputs[position], TEXTURE_SCOPE if storage is Storage.TEXTURE else ""
     new = new_buffer("w", *_stored(shape_of(old), str(old.dtype), storage), scope)
-
-    def read(indices: list[ir.Expr]) -> ir.Expr:
-        b, k, n = indices
-        row = (b * rows + k) // 2 if is_packed else b * rows + k
-        if storage is Storage.TEXTURE:
-            at = [row // LANES * (columns // LANES) + n // LANES, row % LANES, n % LANES]
-        else:
-            at = [row * columns + n]
-        stored = cast(load(new, at), "float32")
-        if not is_packed:
-            return stored
-        high = tirx.floor(stored * tirx.const(1 / 16, "float32"))
-        return tirx.Select(k % 2 < 1, stored - high * tirx.const(16, "float32"), high)
-
-    return kernel.with_input(position, new, read)
+    operands = tuple(
+        dataclasses.replace(each, storage=storage) if each.position == position else each
+        for each in kernel.operands
+    )
+    return dataclasses.replace(kernel.with_input(position, new), operands=operands)

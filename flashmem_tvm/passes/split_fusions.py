@@ -21,7 +21,7 @@ from flashmem_tvm.ir.expr import (
     variables_in,
     volume,
 )
-from flashmem_tvm.ir.kernel import Kernel
+from flashmem_tvm.ir.kernel import Kernel, Kind
 from flashmem_tvm.passes.body import Body, KernelCall, Weights
 
 # What one call, such as erf or exp, costs in plain operations.
@@ -102,5 +102,7 @@ def split(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
     inputs = inputs_of(head, kernel.reductions[0].value)
     return (
         dataclasses.replace(kernel, inputs=inputs, output=sums, value=head),
-        dataclasses.replace(kernel, inputs=inputs_of(rest), reductions=(), value=rest),
+        dataclasses.replace(
+            kernel, inputs=inputs_of(rest), reductions=(), value=rest, kind=Kind.POINTWISE
+        ),
     )

@@ -36,8 +36,6 @@ from flashmem_tvm.passes.carry_page import CarryPage, main_loop
 from flashmem_tvm.planner.costs import CARRIER_MARK
 from flashmem_tvm.schedules import Scheduled, rule_for, schedule
 
-# TVM writes to an image array, and ours are plain images.
-_WRITE_IMAGE = "#define WRITE_IMAGEF(image, at, value) write_imagef(image, (at).xy, value)\n"
 # With two, a launch reads one and writes the other.
 _IMAGES_PER_CLASS = 2
 
@@ -72,7 +70,6 @@ def _carrier(plain: Scheduled, image: SlotClass) -> Kernel:
     function = carry(tvm.IRModule({"main": plain.function}))["main"]
     prefix = plain.code.name + CARRIER_MARK + image.format.name.lower()
     name, source = generate(function, plain.code.group_size, prefix)
-    source = source.replace("write_imagef(", "WRITE_IMAGEF(")
     return dataclasses.replace(plain.code, name=name, source=source)
 
 
@@ -178,7 +175,6 @@ class _Rewriter:
             entries[at] = dataclasses.replace(entry, launches=tuple(launches))
         return dataclasses.replace(
             self._program,
-            prelude=self._program.prelude + _WRITE_IMAGE,
             kernels=tuple(kernels[number] for number in used),
             slot_classes=tuple(self._classes),
             pages=tuple(self._pages),

@@ -1,4 +1,4 @@
-"""Schedules: mapping each kernel to work groups, by the first rule that applies to it."""
+"""Schedules: mapping each kernel to work groups, by the rule for its kind."""
 
 from dataclasses import dataclass
 
@@ -31,23 +31,26 @@ class Scheduled:
     code: program.Kernel
     groups: Extent
     sizes: tuple[Size, ...]
+    operator_class: program.OperatorClass
 
 
 def rule_for(kernel: Kernel, target: Target) -> Rule:
-    return next(rule for rule in RULES if rule.applies_to(kernel))(kernel, target)
+    return next(rule for rule in RULES if rule.kind is kernel.kind)(kernel, target)
 
 
 def schedule(rule: Rule, setting: Setting) -> Scheduled:
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         code = Code(rule.kernel)
         rule.write(code, setting)
-    function = builder.get()
-    if sizes := sizes_in(function.body):
-        # They are named by their places, so kernels that differ only in them share their code.
-        arguments = {each: ir.Var(f"size{at}", "int32") for at, each in enumerate(sizes)}
-        parameters = [*function.params, *arguments.values()]
-        body = substitute(function.body, arguments)
-        function = tirx.PrimFunc(parameters, body, function.ret_type, function.attrs)
+    written = builder.get()
+    body = code.with_plain_divisions(written.body)
+    # Sizes are named by their places, so kernels that differ only in them share their code.
+    sizes = sizes_in(body)
+    arguments = {each: ir.Var("size", "int32") for each in sizes}
+    body = substitute(body, arguments) if sizes else body
+    function = tirx.PrimFunc([*written.params, *arguments.values()], body, attrs=written.attrs)
     name, source = generate(function, code.group_size, rule.name)
     kernel = program.Kernel(name, source, code.group_size, code.local_bytes)
-    return Scheduled(rule.kernel, function, kernel, code.groups, tuple(sizes.values()))
+    return Scheduled(
+        rule.kernel, function, kernel, code.groups, tuple(sizes.values()), rule.operator_class()
+    )

@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 from tvm.script.ir_builder import tirx as T
 
+from flashmem_tvm.codegen.intrinsics import Intrinsic
 from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.expr import as_index, cast, dtype_of, variables_in
 from flashmem_tvm.ir.indices import Indices
@@ -66,6 +67,23 @@ class Indexing:
             return [*map(as_index, [0] * len(outer)), self._ranged("digit", number, extent)]
         whole, rest = (self.simplify(each(number, as_index(extent))) for each in _SPLIT)
         return [*self.digits(whole, outer), rest]
+
+    def with_plain_divisions(self, body: tirx.Stmt) -> tirx.Stmt:
+        """The finished body, where a division needs no correction if an index's sign is known."""
+
+        def truncated(node: ir.Expr) -> ir.Expr:
+            by = int(node.b.value) if isinstance(node.b, tirx.IntImm) else 0
+            if by <= 0 or by.bit_count() == 1 or dtype_of(node) != "int32":
+                return node
+            low, high = self._bounds(node.a)
+            whole = max(-(low // by), 0)  # Adding this many divisors makes it positive.
+            if high + whole * by >= _LARGEST:
+                return node
+            if isinstance(node, tirx.FloorMod):
+                return tirx.Mod(node.a + whole * by, node.b)
+            return tirx.Div(node.a + whole * by, node.b) - whole
+
+        return tvm_ffi.structural_map(body, ((tirx.FloorDiv, tirx.FloorMod), truncated))
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
@@ -156,9 +174,7 @@ class Indexing:
             return self._ranged("quotient", cast(quotient, "int32"), extent)
         reciprocal = self._argument(((1 << _RECIPROCAL_BITS) - 1) // divisor + 1)
         scaled = value * (1 << 32 - _RECIPROCAL_BITS)
-        return self._ranged(
-            "quotient", tirx.call_pure_extern("int32", "mul_hi", scaled, reciprocal), extent
-        )
+        return self._ranged("quotient", Intrinsic.HIGH_PRODUCT("int32", scaled, reciprocal), extent)
 
 
 _SPLIT = (tirx.floordiv, tirx.floormod)

@@ -16,6 +16,7 @@ from typing import ClassVar
 
 from tvm import ir, tirx
 
+from flashmem_tvm.codegen.intrinsics import Intrinsic
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir.expr import (
     Axis,
@@ -24,16 +25,14 @@ from flashmem_tvm.ir.expr import (
     as_index,
     cast,
     ceil_div,
-    dtype_of,
     loads_in,
     nodes_in,
     substitute,
-    variables_in,
 )
-from flashmem_tvm.ir.kernel import LANES, Kernel, samples
+from flashmem_tvm.ir.kernel import LANES, Kind, samples
 from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.sizes import Size, bound
-from flashmem_tvm.ir.stage import Reducer
+from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
 from flashmem_tvm.schedules.matmul_cost import Problem, Sizes, Tiling, estimate
 from flashmem_tvm.schedules.rule import Rule, Setting
@@ -45,6 +44,7 @@ _DEFAULTS: dict[tuple[Sizes, tuple[Problem, ...], Target], Setting] = {}
 
 
 class Matmul(Rule):
+    kind = Kind.CONTRACTION
     name = "matmul"
     knobs: ClassVar = {
         "rows": (1, 2, 4, 8),
@@ -56,19 +56,8 @@ class Matmul(Rule):
         "staged": (0, 1),
     }
 
-    @staticmethod
-    def applies_to(kernel: Kernel) -> bool:
-        if len(kernel.reductions) != 1:
-            return False
-        product = kernel.reductions[0].value
-        return (
-            kernel.reductions[0].reducer is Reducer.SUM
-            and isinstance(product, tirx.Mul)
-            and dtype_of(product) == "float32"
-            and kernel.n.var not in variables_in(product.a)
-            and kernel.n.var in variables_in(product.b)
-            and kernel.m.var not in variables_in(product.b)
-        )
+    def operator_class(self) -> OperatorClass:
+        return OperatorClass.CONTRACTION
 
     @functools.cached_property
     def _sizes(self) -> Sizes:
@@ -137,7 +126,9 @@ class Matmul(Rule):
                 first_row=code.index("group_m", group_m) * tiling.group_rows,
                 first_quad=code.index("group_n", group_n) * tiling.group_quads,
                 item=item,
-                sums=code.private(tiling.sums, _HALF_QUAD if self.target.half_arithmetic else QUAD),
+                sums=code.private(
+                    tiling.sums, _HALF_QUAD if self.target.capabilities.half_arithmetic else QUAD
+                ),
                 local=code.local(local_quads) if local_quads else None,
             ).write()
 
@@ -243,7 +234,7 @@ class _Group:
         lefts, rights = list(map(self._as_sum, lefts)), [list(map(self._as_sum, r)) for r in rights]
         for at, (left, right) in enumerate(itertools.product(lefts, rights)):
             dtype = str(self.sums.dtype)
-            total = tirx.call_pure_extern(dtype, "ADD_PRODUCTS", self.sums[at], left, *right)
+            total = Intrinsic.ADD_PRODUCTS(dtype, self.sums[at], left, *right)
             self.code.set(self.sums, at, total)
 
     def _sum_direct(self) -> None:

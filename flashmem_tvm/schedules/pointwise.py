@@ -9,8 +9,10 @@ from typing import ClassVar
 from tvm import ir
 
 from flashmem_tvm.ir.expr import as_index, ceil_div, dtype_of
-from flashmem_tvm.ir.kernel import LANES, Kernel, samples
+from flashmem_tvm.ir.kernel import LANES, Kind, samples
+from flashmem_tvm.ir.operands import Storage
 from flashmem_tvm.ir.sizes import bound
+from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import Code, Values
 from flashmem_tvm.schedules.rule import Rule, Setting, typical
 
@@ -19,12 +21,14 @@ _MAX_UNROLLED = 9
 
 
 class Pointwise(Rule):
+    kind = Kind.POINTWISE
     name = "pointwise"
     knobs: ClassVar = {"items": (32, 64, 128, 256), "rows": (1, 2, 4)}
 
-    @staticmethod
-    def applies_to(kernel: Kernel) -> bool:
-        return True
+    def operator_class(self) -> OperatorClass:
+        if self.kernel.operands:
+            return OperatorClass.CONTRACTION
+        return OperatorClass.ROWS if self.kernel.reductions else OperatorClass.ELEMENTWISE
 
     def fits(self, setting: Setting) -> bool:
         return (
@@ -36,7 +40,8 @@ class Pointwise(Rule):
         kernel = self.kernel
         b, m, n = typical(samples([axis.size for axis in kernel.axes]))
         quads = b * m * ceil_div(n, LANES)
-        shares_texels = kernel.tiled_input is not None and quads >= 2 * self.target.busy_items
+        has_texture = any(each.storage is Storage.TEXTURE for each in kernel.operands)
+        shares_texels = has_texture and quads >= 2 * self.target.busy_items
         return {
             "items": min(128, self.target.max_group_size),
             "rows": 2 if shares_texels and m > 1 else 1,
@@ -74,8 +79,6 @@ class Pointwise(Rule):
             for k in code.steps(each.k.size, _MAX_UNROLLED):
                 for at, element in enumerate(elements):
                     term = code.evaluate(each.value, element | {each.k.var: k})
-                    code.set(
-                        results, at, code.lower_operation(each.reducer.combine(results[at], term))
-                    )
+                    code.set(results, at, each.reducer.combine(results[at], term))
             for at, element in enumerate(elements):
                 element[each.result] = code.let(results[at], "reduced")

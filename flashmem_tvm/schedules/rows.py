@@ -8,9 +8,10 @@ from typing import ClassVar
 
 from tvm import ir, tirx
 
-from flashmem_tvm.ir.expr import as_index, ceil_div, dtype_of, variables_in
-from flashmem_tvm.ir.kernel import LANES, Kernel, Reduction, samples
+from flashmem_tvm.ir.expr import as_index, ceil_div, dtype_of
+from flashmem_tvm.ir.kernel import LANES, Kind, Reduction, samples
 from flashmem_tvm.ir.sizes import Extent, bound
+from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import Code
 from flashmem_tvm.schedules.rule import Rule, Setting, power_of_two_above, typical
 
@@ -20,13 +21,12 @@ _FAN_IN = 16
 
 
 class Rows(Rule):
+    kind = Kind.ROWS
     name = "rows"
     knobs: ClassVar = {"team": (1, 2, 4, 8, 16, 32, 64, 128, 256), "items": (32, 64, 128, 256)}
 
-    @staticmethod
-    def applies_to(kernel: Kernel) -> bool:
-        per_column = (kernel.n.var in variables_in(each.value) for each in kernel.reductions)
-        return bool(kernel.reductions) and not any(per_column) and kernel.tiled_input is None
+    def operator_class(self) -> OperatorClass:
+        return OperatorClass.ROWS
 
     def _quads(self) -> int:
         lengths = (each.k.extent for each in self.kernel.reductions)
@@ -84,9 +84,7 @@ def _own_share(
             term = code.evaluate(reduction.value, values | {reduction.k.var: quad * LANES + lane})
             inside = (step * team + member) * LANES + lane < as_index(length)
             terms.append(code.choose(inside, term, identity))
-        code.set(
-            partial, 0, _combined(code, reduction, [_combined(code, reduction, terms), partial[0]])
-        )
+        code.set(partial, 0, _combined(reduction, [_combined(reduction, terms), partial[0]]))
     return partial[0]
 
 
@@ -102,15 +100,13 @@ def _across_team(
         left = ceil_div(count, _FAN_IN)
         start = code.index("start", first + item % left)
         terms = [shared[start + at * left] for at in range(count // left)]
-        partial, count = code.let(_combined(code, reduction, terms)), left
+        partial, count = code.let(_combined(reduction, terms)), left
     return code.let(partial, "reduced")
 
 
-def _combined(code: Code, reduction: Reduction, terms: list[ir.Expr]) -> ir.Expr:
+def _combined(reduction: Reduction, terms: list[ir.Expr]) -> ir.Expr:
     """Pairwise, which keeps both rounding errors and dependency chains short."""
     if len(terms) == 1:
         return terms[0]
     halves = terms[: len(terms) // 2], terms[len(terms) // 2 :]
-    return code.lower_operation(
-        reduction.reducer.combine(*(_combined(code, reduction, half) for half in halves))
-    )
+    return reduction.reducer.combine(*(_combined(reduction, half) for half in halves))

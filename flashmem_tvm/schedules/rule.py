@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from flashmem_tvm.codegen.targets import Target
-from flashmem_tvm.ir.expr import loads_in
-from flashmem_tvm.ir.kernel import Kernel
+from flashmem_tvm.ir.kernel import Kernel, Kind
+from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import Code
+from flashmem_tvm.schedules.workload import describe
 
 # A value for each of a rule's knobs.
 Setting = Mapping[str, int]
@@ -18,15 +19,15 @@ Setting = Mapping[str, int]
 class Rule(ABC):
     """One way of mapping a kind of kernel to work groups. Every setting that fits is correct."""
 
+    kind: ClassVar[Kind]
     name: ClassVar[str]
     knobs: ClassVar[Mapping[str, tuple[int, ...]]]
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
 
-    @staticmethod
     @abstractmethod
-    def applies_to(kernel: Kernel) -> bool: ...
+    def operator_class(self) -> OperatorClass: ...
 
     @abstractmethod
     def fits(self, setting: Setting) -> bool:
@@ -52,22 +53,11 @@ class Rule(ABC):
     def workload(self) -> str:
         """A name that kernels share when they are best scheduled alike, in whatever model."""
         kernel = self.kernel
-        # An epilogue is a small part of a kernel that has a reduction.
-        expressions = [each.value for each in kernel.reductions] or [kernel.value]
         axes = (*kernel.axes, *(each.k for each in kernel.reductions))
         sizes = "x".join(str(axis.extent) for axis in axes)
-        buffers = [
-            (str(at.source.dtype), at.source.scope()) for e in expressions for at in loads_in(e)
-        ]
-        text = repr(
-            (
-                self.target.name + "+half" * self.target.half_arithmetic,
-                buffers,
-                [str(each) for each in expressions],
-            )
-        )
-        text += "".join(size.key for size in kernel.sizes)
-        return f"{self.name}-{sizes}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        half = "+half" * self.target.capabilities.half_arithmetic
+        text = f"{self.target.name}{half} {describe(kernel)}"
+        return f"{self.name}-{sizes}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
     @abstractmethod
     def write(self, code: Code, setting: Setting) -> None: ...

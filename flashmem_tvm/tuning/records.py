@@ -10,35 +10,60 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tvm
+from tvm import ir, relax
+
 from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.errors import Error
-from flashmem_tvm.ir.graph import Graph
+from flashmem_tvm.ir.calls import live_shape
+from flashmem_tvm.ir.expr import nodes_in
+from flashmem_tvm.ir.graph import Graph, map_graphs
+from flashmem_tvm.ir.sizes import bounds
 from flashmem_tvm.package.program import ALIGNMENT_BYTES
+from flashmem_tvm.passes.body import operator_of
 from flashmem_tvm.schedules.rule import Rule, Setting
 from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.tuning import version1
 
 FORMAT = "flashmem-tuning"
-VERSION = 1
+VERSION = 2
 _MAX_PAGE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A setting's time alone on the device; infinite if it failed, hung or answered wrongly."""
+    """A setting's time alone on the device; infinite if it failed, hung or answered wrongly.
+
+    For a kernel whose sizes a run chooses, `at` has its axes' sizes in the trial.
+    """
 
     setting: Setting
     ms: float
+    at: tuple[int, ...] = ()
 
 
 def model_key(graph: Graph, options: Options) -> str:
     """Names a model's structure, whatever its weights' values."""
-    choices = (options.precision.value, options.storage.value, options.half_activations)
-    text = repr((graph.module.script(), *choices, options.target.name))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    words = [options.precision.value, options.storage.value, options.target.name]
+    words += ["half"] * options.half_activations
+
+    def describe(module: tvm.IRModule) -> tvm.IRModule:
+        main = module["main"]
+        for each in (*main.params, *nodes_in(main.body, ir.Call)):
+            words.append(operator_of(each))
+            if isinstance(each.ty, relax.TensorType) and each.ty.shape is not None:
+                words.append(f"{each.ty.dtype}{[bounds(size) for size in live_shape(each)]}")
+        return module
+
+    map_graphs(graph, describe)
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:20]
 
 
 class Records:
-    """Lines are only ever appended, so an interruption can cost at most the line being written."""
+    """Lines are only ever appended, so an interruption can cost at most the line being written.
+
+    Lines from version 1 stay as they are, and are found by the keys that it gave them.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,7 +74,7 @@ class Records:
             header, *lines = path.read_text("utf-8-sig", "replace").splitlines() or [""]
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}; check the path") from error
-        _check_header(path, _parsed(header))
+        self._header = _checked_header(path, _parsed(header))
         for line in lines:
             self._take(_parsed(line))
 
@@ -82,19 +107,28 @@ class Records:
 
     def setting(self, rule: Rule) -> Setting | None:
         """The one that won inside a whole model, or failing that, the fastest alone."""
-        chosen = self._choices.get(rule.workload())
-        return chosen if chosen and rule.accepts(chosen) else next(iter(self.fastest(rule)), None)
+        for key in _keys(rule):
+            if (chosen := self._choices.get(key)) and rule.accepts(chosen):
+                return chosen
+        return next(iter(self.fastest(rule)), None)
 
-    def fastest(self, rule: Rule) -> list[Setting]:
-        trials = sorted(self.trials.get(rule.workload(), []), key=lambda trial: trial.ms)
+    def trials_of(self, rule: Rule, at: tuple[int, ...] | None = None) -> list[Trial]:
+        """Those at one set of sizes, since only they compare; by default at the latest one's."""
+        trials = [trial for key in _keys(rule) for trial in self.trials.get(key, ())]
+        return [trial for trial in trials if trial.at == (trials[-1].at if at is None else at)]
+
+    def fastest(self, rule: Rule, at: tuple[int, ...] | None = None) -> list[Setting]:
+        trials = sorted(self.trials_of(rule, at), key=lambda trial: trial.ms)
         return [t.setting for t in trials if math.isfinite(t.ms) and rule.accepts(t.setting)]
 
-    def page_bytes(self, model: str) -> int | None:
-        return self._page_bytes.get(model)
+    def page_bytes(self, graph: Graph, options: Options) -> int | None:
+        keys = (key_of(graph, options) for key_of in (model_key, version1.model_key))
+        return next(filter(None, map(self._page_bytes.get, keys)), None)
 
     def add_trial(self, workload: str, trial: Trial) -> None:
         ms = round(trial.ms, 6) if math.isfinite(trial.ms) else None
-        self._append({"kind": "trial", "workload": workload, "setting": trial.setting, "ms": ms})
+        record = {"kind": "trial", "workload": workload, "setting": trial.setting, "ms": ms}
+        self._append(record | ({"at": trial.at} if trial.at else {}))
 
     def add_choice(self, workload: str, setting: Setting) -> None:
         self._append({"kind": "choice", "workload": workload, "setting": setting})
@@ -103,6 +137,8 @@ class Records:
         self._append({"kind": "page_size", "model": model, "page_bytes": page_bytes})
 
     def _append(self, record: dict[str, Any]) -> None:
+        if self._header["version"] != VERSION:
+            self._upgrade()
         # The newline comes first, so that a torn line cannot swallow the next.
         try:
             with open(self.path, "ab", buffering=0) as file:
@@ -114,17 +150,31 @@ class Records:
             ) from error
         self._take(record)
 
+    def _upgrade(self) -> None:
+        """Changes the first line, and keeps every byte of the others."""
+        header, path = self._header | {"version": VERSION}, self.path.resolve()
+        with atomic_write(path) as file:
+            old = path.read_bytes()
+            file.write(json.dumps(header).encode() + old[len(old.splitlines()[0]) :])
+        self._header = header
+
     def _take(self, record: Any) -> None:
         """A line that is no record, as a torn one is not, says nothing."""
         match record:
             case {"kind": "trial", "workload": str(workload), "setting": dict(setting), "ms": ms}:
                 is_time = isinstance(ms, int | float) and ms > 0
-                self.trials[workload].append(Trial(setting, ms if is_time else math.inf))
+                at = tuple(record["at"]) if isinstance(record.get("at"), list | tuple) else ()
+                self.trials[workload].append(Trial(setting, ms if is_time else math.inf, at))
             case {"kind": "choice", "workload": str(workload), "setting": dict(setting)}:
                 self._choices[workload] = setting
             case {"kind": "page_size", "model": str(model), "page_bytes": int(size)}:
                 if 0 < size <= _MAX_PAGE_BYTES and size % ALIGNMENT_BYTES == 0:
                     self._page_bytes[model] = size
+
+
+def _keys(rule: Rule) -> list[str]:
+    """The newer comes first."""
+    return list(filter(None, (rule.workload(), version1.workload(rule))))
 
 
 def _parsed(line: str) -> Any:
@@ -134,11 +184,12 @@ def _parsed(line: str) -> Any:
         return None
 
 
-def _check_header(path: Path, header: Any) -> None:
+def _checked_header(path: Path, header: Any) -> dict[str, Any]:
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise Error(f"{path} does not hold tuning records; make them with `flashmem tune`")
-    if header.get("version") != VERSION:
+    if header.get("version") not in (1, VERSION):
         raise Error(
             f"{path} has tuning format version {header.get('version')} and this release reads "
-            f"version {VERSION}; upgrade FlashMem, or tune into a new folder"
+            f"up to version {VERSION}; upgrade FlashMem, or tune into a new folder"
         )
+    return header

@@ -16,7 +16,6 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.s_tir.meta_schedule.cost_model.xgb_model import XGBConfig
 
-from flashmem_tvm.ir.kernel import write_kernel
 from flashmem_tvm.schedules import RULES
 from flashmem_tvm.schedules.rule import Rule, Setting
 from flashmem_tvm.tuning.records import Trial
@@ -33,7 +32,7 @@ class Search:
     """The search for one workload. All searches of a model share one cost model."""
 
     def __init__(self, rule: Rule, cost_model: "CostModel", earlier: Sequence[Trial]) -> None:
-        self.rule, self.function = rule, write_kernel(rule.kernel)
+        self.rule = rule
         self._settings, self._cost_model = rule.settings(), cost_model.model
         self._numbers = {_key(each): number for number, each in enumerate(self._settings)}
         self._tried = {self._numbers[_key(t.setting)] for t in earlier if rule.accepts(t.setting)}

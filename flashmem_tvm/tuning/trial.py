@@ -1,6 +1,7 @@
 """Timing settings of one kernel on a device. This runs in a worker process, which may be killed."""
 
 import dataclasses
+import functools
 import math
 import os
 import statistics
@@ -15,8 +16,9 @@ from tvm import ir, tirx
 from flashmem_tvm.codegen.opencl import prelude
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir import sizes
-from flashmem_tvm.ir.expr import round_up, shape_of
-from flashmem_tvm.ir.kernel import TEXTURE_SCOPE, read_kernel
+from flashmem_tvm.ir.expr import round_up, shape_of, substitute
+from flashmem_tvm.ir.kernel import TEXTURE_SCOPE, Kernel, read_kernel, write_kernel
+from flashmem_tvm.ir.size_vars import sizes_in, variable_for
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.lowering.arena import ALIGNMENT_BYTES
 from flashmem_tvm.lowering.convention import Place, launch_of
@@ -32,24 +34,61 @@ from flashmem_tvm.schedules.rule import Setting
 Values = Mapping[sizes.Variable, int]
 
 _REPEATS = 9
+_SIZE_VARIABLES = "flashmem.size_variables"
 # Settings differ only in the order of their sums.
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 2e-2
 
 
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A kernel and the run that it is timed in. It can be pickled, which a `Kernel` cannot."""
+
+    function: tirx.PrimFunc
+    stand_for: tuple[sizes.Size, ...]  # what each variable in the attribute `_SIZE_VARIABLES` is
+    values: Values
+
+    @staticmethod
+    def of(kernel: Kernel, values: Values) -> "Subject":
+        """A variable with no value is at its bound."""
+        function = write_kernel(kernel)
+        found = sizes_in(function.body)
+        variables = (each for size in found.values() for each in sizes.variables_of(size))
+        return Subject(
+            function.with_attr(_SIZE_VARIABLES, list(found)),
+            tuple(found.values()),
+            {each: values.get(each, each.high) for each in variables},
+        )
+
+    def kernel(self) -> Kernel:
+        """With this process's own size variables."""
+        pairs = zip(self.function.attrs[_SIZE_VARIABLES], self.stand_for, strict=True)
+        own = {variable: variable_for(size) for variable, size in pairs}
+        return read_kernel(self.function.with_body(substitute(self.function.body, own)))
+
+    @functools.cached_property
+    def at(self) -> tuple[int, ...]:
+        """The sizes of its axes in the run, if they can vary."""
+        if not self.stand_for:
+            return ()
+        kernel = self.kernel()
+        axes = (*kernel.axes, *(each.k for each in kernel.reductions))
+        return tuple(int(sizes.evaluate(axis.size, self.values)) for axis in axes)
+
+
 def measure(
-    function: tirx.PrimFunc,
+    subject: Subject,
     target: Target,
     settings: Sequence[Setting],
     pool: Pool,
     timeout_s: float,
 ) -> list[float]:
     """Each setting's milliseconds, or infinity where its answer is not the default setting's."""
-    kernel = read_kernel(function)
+    kernel = subject.kernel()
     rule = rule_for(kernel, target)
     candidates = [schedule(rule, setting) for setting in (rule.default(), *settings)]
     random = np.random.default_rng(0)
-    is_half = target.half_arithmetic or str(kernel.output.dtype) == "float16"
+    is_half = target.capabilities.half_arithmetic or str(kernel.output.dtype) == "float16"
     tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
     arrays = [_random_content(buffer, random) for buffer in (*kernel.inputs, kernel.output)]
     with tempfile.TemporaryDirectory(prefix="flashmem-") as folder:
@@ -57,7 +96,9 @@ def measure(
         os.environ["FLASHMEM_CACHE_DIR"] = folder
         path = Path(folder, "trial.fmem")
         with open(path, "wb") as file:
-            inputs = write_trial(file, target, [(each, {}) for each in candidates], arrays)
+            inputs = write_trial(
+                file, target, [(each, subject.values) for each in candidates], arrays
+            )
         with pool.load(path, timeout_s=timeout_s) as model:
             expected, times = model.run(inputs, entry="0")["y"], []
             for number in range(1, len(candidates)):

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from flashmem_tvm.compiler.packaging import PackageBuilder, Settings
 from flashmem_tvm.compiler.stages import Lowered, lower
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph
+from flashmem_tvm.ir import sizes
 from flashmem_tvm.runtime import Model, inspect
 from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.runtime.sample_inputs import sample_inputs
@@ -27,7 +28,10 @@ from flashmem_tvm.schedules.rule import Rule, Setting
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.tuning.records import Records, Trial, model_key
 from flashmem_tvm.tuning.search import CostModel, Search
+from flashmem_tvm.tuning.trial import Subject
 from flashmem_tvm.tuning.workers import Workers
+
+Shapes = Mapping[str, Sequence[int]]
 
 _OTHER_PAGE_BYTES = (10 << 20, 2 << 20)
 # Another page size changes the smallest budget, so it has to gain more than noise.
@@ -56,10 +60,11 @@ class TuningReport:
 
 @dataclass(frozen=True)
 class _Profile:
-    """Milliseconds by workload, for each entry of one package."""
+    """Milliseconds by workload, for each entry of one package. Only those that ran count."""
 
     device: str
     rules: dict[str, Rule]
+    subjects: dict[str, Subject]
     entries: list[dict[str, float]]
     run_ms: float
     min_budget_bytes: int
@@ -74,12 +79,14 @@ def tune(
     budget_bytes: int | None = None,
     timeout_s: float = 120,
     progress: Progress | None = None,
+    at: Shapes | None = None,
 ) -> TuningReport:
     """Adds to the device's records in `folder`, and carries on from those that are there.
 
     `graphs` are the entries of one package, which share `seconds`. Each is always timed twice,
     first and last, and the search gets what is left. `budget_bytes` rules out page sizes that would
-    not stream within it.
+    not stream within it. `at` has the inputs' shapes to time at, where a run chooses them; by
+    default those are their bounds.
     """
     if not seconds > 0 or not timeout_s > 0:
         raise Error("the time limit and the timeout must be above 0; give them in seconds")
@@ -88,7 +95,7 @@ def tune(
     for graph in graphs:
         share = seconds / len(graphs)
         reports.append(
-            _tune(graph, folder, options, pool, share, budget_bytes, timeout_s, progress)
+            _tune(graph, folder, options, pool, share, budget_bytes, timeout_s, progress, at)
         )
         options = dataclasses.replace(options, page_bytes=reports[0].page_bytes)
     totals = ("workloads", "trials", "failed_trials", "untuned_ms", "tuned_ms", "seconds")
@@ -105,6 +112,7 @@ def _tune(
     budget_bytes: int | None,
     timeout_s: float,
     progress: Progress | None,
+    at: Shapes | None,
 ) -> TuningReport:
     start = time.monotonic()
 
@@ -116,10 +124,10 @@ def _tune(
 
     report("Tuning")
     lowered = lower(graph, options)
-    profile = _profile(lowered, [None], pool, timeout_s)
+    profile = _profile(lowered, [None], pool, timeout_s, at)
     profile_s = report("Tuning")
     records, key = Records.for_device(Path(folder), profile.device), model_key(graph, options)
-    known = options.page_bytes or records.page_bytes(key)
+    known = options.page_bytes or records.page_bytes(graph, options)
     page_bytes = options.page_bytes or DEFAULT_PAGE_BYTES
     for other in _OTHER_PAGE_BYTES if known is None else {known} - {page_bytes}:
         if known is None and report("Tuning") + profile_s > seconds / 3:
@@ -127,7 +135,7 @@ def _tune(
         candidate = lower(graph, dataclasses.replace(options, page_bytes=other))
         if known is None and _workloads(candidate)[1] == _workloads(lowered)[1]:
             continue
-        result = _profile(candidate, [None], pool, timeout_s)
+        result = _profile(candidate, [None], pool, timeout_s, at)
         fits = result.min_budget_bytes + _SPARE_PAGES * other <= (budget_bytes or math.inf)
         if known is not None or (fits and result.run_ms * _MIN_PAGE_GAIN < profile.run_ms):
             lowered, profile, page_bytes = candidate, result, other
@@ -140,7 +148,7 @@ def _tune(
         return start + seconds - profile_s - building_s
 
     trials = _search(profile, records, Workers(pool, options.target, timeout_s), deadline, report)
-    untuned_ms, tuned_ms = _choose(lowered, profile.rules, records, pool, timeout_s)
+    untuned_ms, tuned_ms = _choose(lowered, profile, records, pool, timeout_s, at)
     if progress is not None:
         progress("Tuning", math.ceil(seconds), math.ceil(seconds))
     failed = sum(not math.isfinite(trial.ms) for trial in trials)
@@ -160,14 +168,18 @@ def _tune(
 def _workloads(lowered: Lowered) -> tuple[dict[str, Rule], list[str]]:
     """A rule for each workload, and the workload of each launch."""
     calls = lowered.calls()
-    kernels = {call.function: call.kernel for call in calls}
-    rules = {name: rule_for(kernel, lowered.options.target) for name, kernel in kernels.items()}
-    names = {function: rule.workload() for function, rule in rules.items()}
-    return {names[each]: rule for each, rule in rules.items()}, [names[c.function] for c in calls]
+    # Functions of different regions may share a name, so launches are told apart by their kernels.
+    rules = {call.kernel: rule_for(call.kernel, lowered.options.target) for call in calls}
+    names = {kernel: rule.workload() for kernel, rule in rules.items()}
+    return {names[each]: rule for each, rule in rules.items()}, [names[c.kernel] for c in calls]
 
 
 def _profile(
-    lowered: Lowered, variants: Sequence[Settings | None], pool: Pool, timeout_s: float
+    lowered: Lowered,
+    variants: Sequence[Settings | None],
+    pool: Pool,
+    timeout_s: float,
+    at: Shapes | None,
 ) -> _Profile:
     rules, launches = _workloads(lowered)
     with tempfile.TemporaryDirectory(prefix="flashmem-") as folder:
@@ -177,21 +189,45 @@ def _profile(
             for number, settings in enumerate(variants):
                 builder.add_entry(str(number), lowered, settings)
             builder.finish()
-        inputs, min_budget_bytes = sample_inputs(path), inspect(path).min_budget_bytes
+        inputs, min_budget_bytes = (
+            sample_inputs(path, **({"shapes": at} if at else {})),
+            inspect(path).min_budget_bytes,
+        )
         with pool.load(path, timeout_s=timeout_s * len(variants)) as model:
             model.run(inputs)
-            rounds, run_ms, entries_at = [], [], range(len(variants))
+            rounds, run_ms, names = [], [], list(map(str, range(len(variants))))
             for _ in range(_PROFILES):
-                rounds.append([_afresh(model).profile(inputs, entry=str(at)) for at in entries_at])
+                rounds.append([_launch_ms(model, inputs, name, len(launches)) for name in names])
                 _afresh(model).run(inputs)
                 run_ms.append(model.stats.last_run_ms)
             device = model.device_name
     entries: list[dict[str, float]] = []
     for times in np.median(rounds, 0):
-        entries.append(dict.fromkeys(rules, 0.0))
+        entries.append(defaultdict(float))
         for workload, ms in zip(launches, times, strict=True):
-            entries[-1][workload] += float(ms)
-    return _Profile(device, rules, entries, min(run_ms), min_budget_bytes)
+            if not math.isnan(ms):
+                entries[-1][workload] += float(ms)
+    rules = {name: rule for name, rule in rules.items() if name in entries[0]}
+    values = {
+        variable: live
+        for name, shape in lowered.signature.inputs
+        for size, live in zip(shape, inputs[name].shape, strict=True)
+        for variable in sizes.variables_of(size)
+        if size == sizes.of(variable)
+    }
+    subjects = {name: Subject.of(rule.kernel, values) for name, rule in rules.items()}
+    return _Profile(device, rules, subjects, entries, min(run_ms), min_budget_bytes)
+
+
+def _launch_ms(
+    model: Model, inputs: Mapping[str, np.ndarray], entry: str, count: int
+) -> list[float]:
+    """Each launch's time over a whole run, which a loop adds to; NaN if a branch passed it by."""
+    times: dict[int, float] = defaultdict(float)
+    for span in _afresh(model).trace(inputs, entry=entry):
+        if span.kind == "launch":
+            times[span.index] += span.duration_ms
+    return [times.get(number, math.nan) for number in range(count)]
 
 
 def _afresh(model: Model) -> Model:
@@ -214,7 +250,10 @@ def _search(
     cost_model = CostModel()
     trials: list[Trial] = []
     searches: dict[str, Search] = {}
-    counts = Counter({name: len(records.trials.get(name, ())) for name in profile.rules})
+    earlier = {
+        n: records.trials_of(profile.rules[n], each.at) for n, each in profile.subjects.items()
+    }
+    counts = Counter({name: len(each) for name, each in earlier.items()})
     running: dict[Future[list[Trial]], str] = {}
     began: dict[Future[list[Trial]], float] = {}
     trial_s = math.inf
@@ -226,11 +265,10 @@ def _search(
                     left, key=lambda name: profile.entries[0][name] / (counts[name] + _BATCH)
                 )
                 if name not in searches:
-                    earlier = list(records.trials.get(name, ()))
-                    searches[name] = Search(profile.rules[name], cost_model, earlier)
+                    searches[name] = Search(profile.rules[name], cost_model, earlier[name])
                 if settings := searches[name].propose(_BATCH):
                     counts[name] += len(settings)
-                    future = workers.submit(searches[name].function, settings)
+                    future = workers.submit(profile.subjects[name], settings)
                     running[future], began[future] = name, time.monotonic()
             elif not running:
                 break
@@ -247,20 +285,26 @@ def _search(
 
 
 def _choose(
-    lowered: Lowered, rules: Mapping[str, Rule], records: Records, pool: Pool, timeout_s: float
+    lowered: Lowered,
+    profile: _Profile,
+    records: Records,
+    pool: Pool,
+    timeout_s: float,
+    at: Shapes | None,
 ) -> tuple[float, float]:
     """Alone, a kernel finds its operands in the cache. So the default and the fastest few run again
     inside the model, where that decides; and a tuned model is never slower than an untuned one.
     """
     finalists: dict[str, list[Setting]] = {
-        name: [rule.default(), *records.fastest(rule)[:_FINALISTS]] for name, rule in rules.items()
+        name: [rule.default(), *records.fastest(rule, profile.subjects[name].at)[:_FINALISTS]]
+        for name, rule in profile.rules.items()
     }
 
     def variant(rank: int) -> Settings:
-        return lambda rule: (own := finalists[rule.workload()])[min(rank, len(own) - 1)]
+        return lambda rule: (finalists.get(rule.workload()) or [None])[: rank + 1][-1]
 
     variants = [variant(rank) for rank in range(_FINALISTS + 1)]
-    entries = _profile(lowered, variants, pool, timeout_s).entries
+    entries = _profile(lowered, variants, pool, timeout_s, at).entries
     tuned_ms = 0.0
     for name, settings in finalists.items():
         best = min(range(len(settings)), key=lambda rank: entries[rank][name])

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from tvm import tirx
 from tvm.support.popen_pool import PopenWorker
 
 from flashmem_tvm.codegen.targets import Target
@@ -15,7 +14,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.schedules.rule import Setting
 from flashmem_tvm.tuning.records import Trial
-from flashmem_tvm.tuning.trial import measure
+from flashmem_tvm.tuning.trial import Subject, measure
 
 
 class Workers:
@@ -34,8 +33,8 @@ class Workers:
         self._threads = ThreadPoolExecutor(self.count)
         self._is_closed = False
 
-    def submit(self, function: tirx.PrimFunc, settings: Sequence[Setting]) -> Future[list[Trial]]:
-        return self._threads.submit(self._trials, function, settings)
+    def submit(self, subject: Subject, settings: Sequence[Setting]) -> Future[list[Trial]]:
+        return self._threads.submit(self._trials, subject, settings)
 
     def __enter__(self) -> Self:
         return self
@@ -46,27 +45,28 @@ class Workers:
             worker.kill()
         self._threads.shutdown(cancel_futures=True)
 
-    def _trials(self, function: tirx.PrimFunc, settings: Sequence[Setting]) -> list[Trial]:
+    def _trials(self, subject: Subject, settings: Sequence[Setting]) -> list[Trial]:
         """After a failure, halve the batch until the candidate to blame is found."""
         try:
-            return list(map(Trial, settings, self._measure(function, settings)))
+            times = zip(settings, self._measure(subject, settings), strict=True)
+            return [Trial(setting, ms, subject.at) for setting, ms in times]
         except Error:
             # If the default setting alone fails too, the device is at fault, and that is the error.
-            self._measure(function, [])
+            self._measure(subject, [])
         if len(settings) == 1:
             try:
-                return [Trial(settings[0], *self._measure(function, settings))]
+                return [Trial(settings[0], self._measure(subject, settings)[0], subject.at)]
             except Error:
-                return [Trial(settings[0], math.inf)]
+                return [Trial(settings[0], math.inf, subject.at)]
         half = len(settings) // 2
-        return self._trials(function, settings[:half]) + self._trials(function, settings[half:])
+        return self._trials(subject, settings[:half]) + self._trials(subject, settings[half:])
 
-    def _measure(self, function: tirx.PrimFunc, settings: Sequence[Setting]) -> list[float]:
+    def _measure(self, subject: Subject, settings: Sequence[Setting]) -> list[float]:
         if self._is_closed:
             raise Error("tuning has stopped")
         worker = self._idle.get()
         try:
-            arguments = (function, self._target, settings, self._pool, self._timeout_s)
+            arguments = (subject, self._target, settings, self._pool, self._timeout_s)
             # It may first wait for the device while other workers use it.
             limit_s = self._timeout_s * (self._queued_for_device + 1)
             worker.send(_attempt, arguments, timeout=limit_s)

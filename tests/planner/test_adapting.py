@@ -63,9 +63,9 @@ def test_pages_that_kernels_copy_give_the_same_bits(tmp_path, network, precision
     assert {each.tobytes() for each in answers(path, inputs)} == {before.tobytes()}
 
     def branches(program):
-        return {len(re.findall(r"\bif\b|\?|CHOOSE", kernel.source)) for kernel in program.kernels}
+        return {len(re.findall(r"\bif\b|\?", kernel.source)) for kernel in program.kernels}
 
-    assert any("WRITE_IMAGEF" in kernel.source for kernel in rewritten.kernels)
+    assert any("write_imagef" in kernel.source for kernel in rewritten.kernels)
     assert branches(rewritten) == branches(plain)
 
 

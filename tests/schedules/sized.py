@@ -87,7 +87,7 @@ def case(inputs, output, axes, reductions, indices, value, reference):
     simplifier = Simplifier([*axes, *(each.k for each in reductions)])
     kernel = kernel.map_expressions(lambda expr: simplify_indices(expr, simplifier))
     kernel = dataclasses.replace(kernel, index=simplifier.simplify(kernel.index))
-    return Case(inputs, output, read_kernel(write_kernel(kernel)), reference)
+    return Case(inputs, output, read_kernel(write_kernel(kernel.classified())), reference)
 
 
 def axes_of(*extents):

@@ -48,7 +48,7 @@ def test_a_convolution_divides_by_its_width_before_its_loop_and_loads_vectors(st
     loop = after[: after.index("\n  }")]
     assert "mul_hi" in before
     assert not re.search(r"mul_hi|[/%] \(*size", loop)
-    assert not re.search(r"x0\[", loop)
+    assert not re.search(r"x_0\[", loop)
 
 
 def test_work_is_in_proportion_to_the_live_sizes():

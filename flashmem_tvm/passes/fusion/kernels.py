@@ -291,7 +291,7 @@ class KernelBuilder:
         index = Simplifier(spatial).simplify(substitute(index, values_of(spatial)))
         output = new_buffer("y", [bound(draft.layout.size)], dtype)
         kernel = Kernel(tuple(inputs.values()), output, b, m, n, tuple(reductions), index, value)
-        return kernel, list(inputs)
+        return kernel.classified(), list(inputs)
 
 
 def _indices_at(position: ir.Expr, node: Node, steps: Steps, axes: Axes) -> list[ir.Expr]:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from flashmem_tvm.overlap.plan_file import program_key
 
 import flashmem_tvm as flashmem
 from flashmem_tvm.package.file import read_program
+from flashmem_tvm.planner.plan_file import program_key
 from tests.released.models import CASES, TUNED, every_rule
 
 HERE = Path(__file__).parent

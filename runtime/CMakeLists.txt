@@ -7,7 +7,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 add_library(flashmem_objects OBJECT ${sources})
 set_target_properties(
   flashmem_objects PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
@@ -15,7 +15,7 @@ set_target_properties(
 target_compile_features(flashmem_objects PUBLIC cxx_std_17)
 target_compile_definitions(flashmem_objects PRIVATE _FILE_OFFSET_BITS=64)
 target_compile_options(flashmem_objects PRIVATE -Wall -Wextra -ffunction-sections -fdata-sections)
-target_include_directories(flashmem_objects PUBLIC include)
+target_include_directories(flashmem_objects PUBLIC include src)
 target_link_libraries(flashmem_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Android 15 and later may run on 16 KiB pages.
 target_link_options(flashmem_objects PUBLIC "LINKER:-z,max-page-size=16384" "LINKER:--gc-sections")

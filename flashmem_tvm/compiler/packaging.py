@@ -101,6 +101,7 @@ class PackageBuilder:
                 tuple(self._entries),
                 default_plan(self._pages, classes),
                 provenance.to_json(),
+                half_arithmetic=target.capabilities.half_arithmetic,
             )
         )
 

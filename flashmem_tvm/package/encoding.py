@@ -107,12 +107,10 @@ def _number(value: int) -> bytes:
 
 
 class _Cursor:
-    def __init__(self, data: bytes, skipped: list[str], is_record: bool = False) -> None:
-        self.data, self.at, self.skipped, self.is_record = data, 0, skipped, is_record
+    def __init__(self, data: bytes, skipped: list[str]) -> None:
+        self.data, self.at, self.skipped = data, 0, skipped
 
     def number(self) -> int:
-        if self.is_record and self.at == len(self.data):
-            return 0  # A record of version 2 may end before its last fields.
         value = 0
         for shift in range(0, 64, 7):
             byte = self.data[self.at]
@@ -160,7 +158,7 @@ def _reader(kind: Any, version: int) -> Callable[[_Cursor], Any]:
 
 def _record(kind: Any, version: int, cursor: _Cursor) -> Any:
     if version > 1:
-        cursor = _Cursor(cursor.block(), cursor.skipped, is_record=True)
+        cursor = _Cursor(cursor.block(), cursor.skipped)
     if kind is Step:
         kind = _STEP_KINDS[cursor.number()]
     record = kind(*(_reader(field, version)(cursor) for _, field in _fields(kind, version)))

@@ -10,11 +10,11 @@ import numpy as np
 from xxhash import xxh64, xxh64_intdigest
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.package.encoding import decode, encode
+from flashmem_tvm.package.encoding import Decoded, UnknownNeedError, decode, encode, fits_version_1
 from flashmem_tvm.package.program import ALIGNMENT_BYTES, Page, Program, Table
 
 MAGIC = b"FLASHMEM"
-VERSION = 1
+VERSION = 2
 CHUNK_BYTES = 512 << 10
 _HEADER = struct.Struct("<8s5Q")
 _CHECKSUM = struct.Struct("<Q")
@@ -59,15 +59,15 @@ class Writer:
         data, offset = encode(program, VERSION), self._file.tell()
         self._file.write(data)
         self._file.seek(0)
-        self._file.write(_header(offset, data))
+        self._file.write(_header(offset, data, VERSION))
 
     def _align(self) -> None:
         self._file.write(bytes(-self._file.tell() % ALIGNMENT_BYTES))
 
 
-def _header(offset: int, data: bytes) -> bytes:
+def _header(offset: int, data: bytes, version: int) -> bytes:
     fields = _HEADER.pack(
-        MAGIC, VERSION, offset + len(data), offset, len(data), xxh64_intdigest(data)
+        MAGIC, version, offset + len(data), offset, len(data), xxh64_intdigest(data)
     )
     return fields + _CHECKSUM.pack(xxh64_intdigest(fields))
 
@@ -82,14 +82,18 @@ def read_program(path: str | os.PathLike[str]) -> Program:
 
 
 def program_in(file: BinaryIO, name: str) -> Program:
+    return _read(file, name)[1].program
+
+
+def _read(file: BinaryIO, name: str) -> tuple[int, Decoded]:
     try:
         file.seek(0)
         magic, version, _, offset, size, checksum = _HEADER.unpack(file.read(_HEADER.size))
         if magic != MAGIC:
             raise Error(f"{name} is not a FlashMem package; make one with `flashmem compile`")
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise Error(
-                f"{name} has format version {version} and this release reads version "
+                f"{name} has format version {version} and this release reads versions 1 to "
                 f"{VERSION}; upgrade FlashMem, or compile the model again"
             )
         file_bytes = file.seek(0, os.SEEK_END)
@@ -97,7 +101,12 @@ def program_in(file: BinaryIO, name: str) -> Program:
         data = file.read(min(size, file_bytes))
         if xxh64_intdigest(data) != checksum:
             raise ValueError("the program's checksum does not match")
-        return decode(data, version).program
+        return version, decode(data, version)
+    except UnknownNeedError as need:
+        raise Error(
+            f"{name} needs '{need}', which this release does not know; "
+            "upgrade FlashMem, or compile the model again"
+        ) from None
     except (struct.error, IndexError, ValueError, OverflowError) as error:
         raise Error(
             f"{name} is damaged or truncated ({error}); copy or compile it again"
@@ -108,18 +117,27 @@ def replace_program(path: str | os.PathLike[str], program: Program) -> None:
     """Gives a package another program over the same pages and tables, which are not copied.
 
     The header is switched only to a program that is on the disk in full, so an interruption leaves
-    a package with the old program or the new one.
+    a package with the old program or the new one. It keeps its format version where the program
+    allows, and so its smallest budget.
     """
-    data = encode(program, VERSION)
     ends = [ALIGNMENT_BYTES, *(page.file_offset + page.size_bytes for page in program.pages)]
     ends += (t.file_offset + t.rows * (t.row_bytes + _CHECKSUM.size) for t in program.tables)
     try:
         with open(path, "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
+            version, old = _read(file, os.fspath(path))
+            if old.skipped:
+                raise Error(
+                    f"{path} holds {old.skipped[0]}, which this release does not know and would "
+                    "lose by changing the package; upgrade FlashMem"
+                )
+            if version == 1 and not fits_version_1(program):
+                version = VERSION
+            data = encode(program, version)
             home = _aligned(max(ends))
             # First beyond both the old program and the new one's place, and then in that place.
             for offset in (_aligned(max(file.seek(0, os.SEEK_END), home + len(data))), home):
-                for at, content in ((offset, data), (0, _header(offset, data))):
+                for at, content in ((offset, data), (0, _header(offset, data, version))):
                     file.seek(at)
                     file.write(content)
                     file.flush()

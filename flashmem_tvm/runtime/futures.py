@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.runtime.host import call
+from flashmem_tvm.runtime.host import call, call_for_json
 
 Outputs = dict[str, np.ndarray]
+Results = Callable[[Any], Outputs]  # from the shapes that an ended run reports
 _WAIT_MS = 200
 
 
@@ -27,12 +28,10 @@ class Submissions:
         self._next_ended = engine["next_ended"]
         self._numbers = itertools.count()
         self._lock = threading.Lock()  # Guards the two fields below.
-        self._pending: dict[int, tuple[Future[Outputs], Callable[[], Outputs], object]] = {}
+        self._pending: dict[int, tuple[Future[Outputs], Results, object]] = {}
         self._collecting = False
 
-    def add(
-        self, model: Any, arguments: list[Any], results: Callable[[], Outputs]
-    ) -> Future[Outputs]:
+    def add(self, model: Any, arguments: list[Any], results: Results) -> Future[Outputs]:
         number = next(self._numbers)
         future: Future[Outputs] = Future()
         with self._lock:
@@ -80,8 +79,7 @@ class Submissions:
                 return
             results = self._pending[number][1]
         try:
-            call(self._collect, number)
-            outcome: Outputs | Error = results()
+            outcome: Outputs | Error = results(call_for_json(self._collect, number))
         except Error as error:
             outcome = error
         except Exception as error:

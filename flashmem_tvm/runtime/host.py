@@ -61,4 +61,5 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def call_for_json(function: Callable[..., Any], *arguments: Any) -> Any:
-    return json.loads(bytes(call(function, *arguments)).decode(errors="replace"))
+    text = call(function, *arguments)
+    return None if text is None else json.loads(bytes(text).decode(errors="replace"))

@@ -17,10 +17,36 @@ def match_inputs(
         raise Error(f"inputs must be a dict from name to array, with {_list(entries[0].inputs)}")
     arrays = {name: _as_array(name, value) for name, value in inputs.items()}
     shapes = {name: array.shape for name, array in arrays.items()}
-    for index, entry in enumerate(entries):
-        if entry_name in (None, entry.name) and shapes == {t.name: t.shape for t in entry.inputs}:
-            return index, [_convert(arrays[tensor.name], tensor) for tensor in entry.inputs]
+    named = [index for index, entry in enumerate(entries) if entry_name in (None, entry.name)]
+    # With no other entry to try, the runtime explains a size that is out of its range.
+    suits = _has_fixed_sizes if len(named) == 1 else _is_in_range
+    for index in named:
+        tensors = entries[index].inputs
+        has_names = shapes.keys() == {tensor.name for tensor in tensors}
+        if has_names and all(suits(shapes[tensor.name], tensor) for tensor in tensors):
+            return index, [_convert(arrays[tensor.name], tensor) for tensor in tensors]
     raise Error(_explain_mismatch(entries, shapes, entry_name))
+
+
+def entry_for_shapes(entries: Sequence[EntryInfo], shapes: Mapping[str, Sequence[int]]) -> int:
+    """The first entry that takes these shapes, which need not name every input."""
+    for index, entry in enumerate(entries):
+        tensors = {tensor.name: tensor for tensor in entry.inputs}
+        if all(n in tensors and _is_in_range(shape, tensors[n]) for n, shape in shapes.items()):
+            return index
+    raise Error(_explain_no_entry(entries, shapes))
+
+
+def _is_in_range(shape: Sequence[int], tensor: TensorInfo) -> bool:
+    axes = zip(tensor.min_shape, shape, tensor.shape, strict=True)
+    return len(shape) == len(tensor.shape) and all(low <= size <= high for low, size, high in axes)
+
+
+def _has_fixed_sizes(shape: tuple[int, ...], tensor: TensorInfo) -> bool:
+    if shape == tensor.shape:
+        return True
+    axes = zip(tensor.min_shape, shape, tensor.shape, strict=True)
+    return len(shape) == len(tensor.shape) and all(lo < hi or size == hi for lo, size, hi in axes)
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
@@ -51,8 +77,19 @@ def _convert(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     return converted
 
 
+def _ranges(tensor: TensorInfo) -> str:
+    axes = zip(tensor.min_shape, tensor.shape, strict=True)
+    return f"[{', '.join(f'{low}..{high}' if low < high else str(high) for low, high in axes)}]"
+
+
 def _list(tensors: Sequence[TensorInfo]) -> str:
-    return ", ".join(f"{t.name!r} {t.dtype}{list(t.shape)}" for t in tensors) or "no inputs"
+    return ", ".join(f"{t.name!r} {t.dtype}{_ranges(t)}" for t in tensors) or "no inputs"
+
+
+def _explain_no_entry(entries: Sequence[EntryInfo], shapes: Mapping[str, Sequence[int]]) -> str:
+    given = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
+    offered = "; ".join(f"{entry.name}: {_list(entry.inputs)}" for entry in entries)
+    return f"no entry takes {given or 'no inputs'}; give the inputs of one of these: {offered}"
 
 
 def _explain_mismatch(
@@ -63,9 +100,7 @@ def _explain_mismatch(
         names = ", ".join(dict.fromkeys(repr(entry.name) for entry in entries))
         return f"the model has no entry {entry_name!r}; choose from {names}"
     if len(named) > 1:
-        given = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
-        offered = "; ".join(f"{entry.name}: {_list(entry.inputs)}" for entry in named)
-        return f"no entry takes {given or 'no inputs'}; give the inputs of one of these: {offered}"
+        return _explain_no_entry(named, shapes)
     tensors = named[0].inputs
     for name in shapes:
         if all(tensor.name != name for tensor in tensors):
@@ -73,8 +108,8 @@ def _explain_mismatch(
     for tensor in tensors:
         if tensor.name not in shapes:
             return f"input {tensor.name!r} is missing; give {_list(tensors)}"
-    wrong = next(tensor for tensor in tensors if shapes[tensor.name] != tensor.shape)
+    wrong = next(t for t in tensors if not _has_fixed_sizes(shapes[t.name], t))
     return (
         f"input {wrong.name!r} has shape {list(shapes[wrong.name])} and the package was compiled "
-        f"for {list(wrong.shape)}; reshape or pad it, or compile again with that shape"
+        f"for {_ranges(wrong)}; reshape or pad it, or compile again with that shape"
     )

@@ -1,14 +1,17 @@
 """A package that is loaded in an engine."""
 
 import contextlib
+import math
 import numbers
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Self
 
+import numpy as np
+
 from flashmem_tvm.errors import Error
-from flashmem_tvm.runtime.futures import Outputs, Submissions
+from flashmem_tvm.runtime.futures import Outputs, Results, Submissions
 from flashmem_tvm.runtime.host import Host, call, call_for_json
 from flashmem_tvm.runtime.inputs import match_inputs
 from flashmem_tvm.runtime.records import Device, ModelStats, PackageInfo, Span, TensorInfo
@@ -20,7 +23,7 @@ class Model:
     """Made by `load` or `Engine.load`. Safe from any thread.
 
     Where a package has several entry points, a run takes the first that has the inputs' names and
-    shapes, and the name `entry` if that is given.
+    takes their shapes, and has the name `entry` if that is given.
     """
 
     def __init__(self, host: Host, module: Any, device: Device, submissions: Submissions) -> None:
@@ -30,6 +33,11 @@ class Model:
         self._host = host
         self._submissions = submissions
         self._run = module["run"]
+        self._output_shapes = module["output_shapes"]
+        self._is_fixed = [
+            all(tensor.min_shape == tensor.shape for tensor in (*entry.inputs, *entry.outputs))
+            for entry in self.info.entries
+        ]
         self._close_with(module["close"])
 
     def _close_with(self, close: Callable[[], None]) -> None:
@@ -56,10 +64,9 @@ class Model:
         return ModelStats.from_json(call_for_json(self.module["stats"]))
 
     def run(self, inputs: Inputs, priority: int = 0, *, entry: str | None = None) -> Outputs:
-        """Runs on this thread, without the GIL, and returns new arrays by name."""
+        """Runs on this thread, without the GIL, and returns new arrays of their live shapes."""
         arguments, results = self._bind(inputs, priority, entry)
-        call(self._run, *arguments)
-        return results()
+        return results(call_for_json(self._run, *arguments))
 
     def submit(
         self, inputs: Inputs, priority: int = 0, *, entry: str | None = None
@@ -70,22 +77,30 @@ class Model:
 
     def trace(self, inputs: Inputs, *, entry: str | None = None) -> list[Span]:
         """Runs once, and returns every read, upload, launch and stall, in order of start."""
-        return self._trace(self._bind(inputs, 0, entry)[0])
+        return self._trace(self._bind(inputs, 0, entry)[0])[0]
 
     def run_traced(self, inputs: Inputs, *, entry: str | None = None) -> tuple[Outputs, list[Span]]:
         """Like `trace`, and returns the run's outputs too."""
         arguments, results = self._bind(inputs, 0, entry)
-        spans = self._trace(arguments)
-        return results(), spans
+        spans, shapes = self._trace(arguments)
+        return results(shapes), spans
 
-    def _trace(self, arguments: list[Any]) -> list[Span]:
-        spans = map(Span.from_json, call_for_json(self.module["trace"], *arguments))
-        return sorted(spans, key=lambda span: span.start_ns)
+    def _trace(self, arguments: list[Any]) -> tuple[list[Span], Any]:
+        fields = call_for_json(self.module["trace"], *arguments)
+        spans = sorted(map(Span.from_json, fields["spans"]), key=lambda span: span.start_ns)
+        return spans, fields["shapes"]
 
     def profile(self, inputs: Inputs, *, entry: str | None = None) -> list[float]:
-        """Runs once, and returns each launch's milliseconds on the device, in launch order."""
-        launches = [span for span in self.trace(inputs, entry=entry) if span.kind == "launch"]
-        return [span.duration_ms for span in sorted(launches, key=lambda span: span.index)]
+        """Runs once, and returns each launch's milliseconds on the device, in launch order.
+
+        A launch in a loop has the sum over its repeats, and one that did not run has 0.
+        """
+        arguments = self._bind(inputs, 0, entry)[0]
+        times_ms = [0.0] * self.info.entries[arguments[0]].launches
+        for span in self._trace(arguments)[0]:
+            if span.kind == "launch":
+                times_ms[span.index] += span.duration_ms
+        return times_ms
 
     def prefetch(self) -> None:
         """Starts reading the pages that the next run needs first, and returns."""
@@ -107,18 +122,40 @@ class Model:
 
     def _bind(
         self, inputs: Inputs, priority: int, entry: str | None, copy: bool = False
-    ) -> tuple[list[Any], Callable[[], Outputs]]:
+    ) -> tuple[list[Any], Results]:
         """A run's arguments, and a function that returns its outputs afterwards."""
         if not isinstance(priority, numbers.Integral) or abs(priority) >= 1 << 63:
             raise Error(f"priority {priority!r} is not a 64-bit integer; give one such as 0 or 1")
         index, arrays = match_inputs(self.info.entries, inputs, entry)
-        arguments: list[Any] = [index, int(priority), len(arrays)]
+        outputs, sizes = self.info.entries[index].outputs, None
+        if not self._is_fixed[index]:
+            sizes = np.array([size for a in arrays for size in a.shape], "uint64").tobytes()
+        arguments: list[Any] = [index, int(priority), sizes, len(arrays)]
         arguments += (self._host.tensor_from(a.copy() if copy else a) for a in arrays)
-        fetchers = {}
-        for output in self.info.entries[index].outputs:
-            tensor, fetchers[output.name] = self._host.empty_tensor(output.shape, output.dtype)
-            arguments.append(tensor)
-        return arguments, lambda: {name: fetch() for name, fetch in fetchers.items()}
+        expected = [output.shape for output in outputs]
+        if sizes is not None:
+            shapes = call_for_json(self._output_shapes, *arguments)
+            expected = [self._room_for(*each) for each in zip(outputs, shapes, strict=True)]
+        rooms = [
+            self._host.empty_tensor(shape, output.dtype)
+            for output, shape in zip(outputs, expected, strict=True)
+        ]
+
+        def results(shapes: Any) -> Outputs:
+            found = {}
+            for number, (output, (room, fetch)) in enumerate(zip(outputs, rooms, strict=True)):
+                if shapes and (live := tuple(shapes[number])) != expected[number]:
+                    tensor, fetch = self._host.empty_tensor(live, output.dtype)
+                    call(self._host.module["copy_start"], room, tensor)
+                found[output.name] = fetch()
+            return found
+
+        return [*arguments, *(room for room, _ in rooms)], results
+
+    def _room_for(self, output: TensorInfo, bounds: list[int]) -> tuple[int, ...]:
+        """Sizes that only the run finds may have bounds whose product no run can reach."""
+        most = self.info.arena_bytes // np.dtype(output.dtype).itemsize
+        return tuple(bounds) if math.prod(bounds) <= most else (most,)
 
 
 def _close_quietly(close: Callable[[], None]) -> None:

@@ -38,9 +38,15 @@ class Device:
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """In a run each axis has a size from `min_shape` to `shape`. It is fixed where they agree."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
+    min_shape: tuple[int, ...] = ()  # by default `shape`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "min_shape", self.min_shape or self.shape)
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,8 @@ class EntryInfo:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         for side in ("inputs", "outputs"):
             fields[side] = tuple(
-                TensorInfo(tensor["name"], tuple(tensor["shape"]), tensor["dtype"])
-                for tensor in fields[side]
+                TensorInfo(t["name"], tuple(t["shape"]), t["dtype"], tuple(t["min_shape"]))
+                for t in fields[side]
             )
         return cls(**fields)
 

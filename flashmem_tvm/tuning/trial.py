@@ -182,6 +182,7 @@ def write_trial(
             (),
             entries,
             plan,
+            half_arithmetic=target.capabilities.half_arithmetic,
         )
     )
     return inputs

@@ -190,7 +190,7 @@ def _profile(
                 builder.add_entry(str(number), lowered, settings)
             builder.finish()
         inputs, min_budget_bytes = (
-            sample_inputs(path, **({"shapes": at} if at else {})),
+            sample_inputs(path, shapes=at),
             inspect(path).min_budget_bytes,
         )
         with pool.load(path, timeout_s=timeout_s * len(variants)) as model:

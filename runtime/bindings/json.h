@@ -88,17 +88,23 @@ inline Value describe(const flashmem_model_stats& from) {
                  FLASHMEM_FIELD(preemptions)});
 }
 
-inline Value describe(const flashmem_tensor_info* tensors, size_t count) {
+inline Value shape_of(const flashmem_tensor_info& from) {
+  return array(from.rank, [&](size_t axis) { return from.shape[axis]; });
+}
+
+inline Value describe(const flashmem_tensor_info* tensors, const flashmem_tensor_info* least,
+                      size_t count) {
   return array(count, [&](size_t i) {
     const flashmem_tensor_info& from = tensors[i];
-    const Value shape = array(from.rank, [&](size_t axis) { return from.shape[axis]; });
-    return object({FLASHMEM_FIELD(name), FLASHMEM_FIELD(dtype), Field("shape", shape)});
+    return object({FLASHMEM_FIELD(name), FLASHMEM_FIELD(dtype), Field("shape", shape_of(from)),
+                   Field("min_shape", shape_of(least[i]))});
   });
 }
 
 inline Value describe(const flashmem_entry_info& from) {
-  return object({FLASHMEM_FIELD(name), Field("inputs", describe(from.inputs, from.input_count)),
-                 Field("outputs", describe(from.outputs, from.output_count)),
+  return object({FLASHMEM_FIELD(name),
+                 Field("inputs", describe(from.inputs, from.min_inputs, from.input_count)),
+                 Field("outputs", describe(from.outputs, from.min_outputs, from.output_count)),
                  FLASHMEM_FIELD(launches)});
 }
 

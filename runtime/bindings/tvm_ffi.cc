@@ -11,10 +11,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
-#include "flashmem.h"
+#include "engine/internal.h"
 #include "json.h"
+#include "shapes.h"
 
 namespace flashmem {
 namespace {
@@ -76,34 +78,55 @@ flashmem_source source_at(const std::string& path, int64_t offset, int64_t lengt
           static_cast<uint32_t>(mode)};
 }
 
-// A run's arguments: entry, priority, input count, then the input and the output tensors. The
-// caller keeps the tensors alive until the run ends.
-class Run {
+flashmem_buffer host_buffer(const DLTensor* tensor) {
+  if (tensor->device.device_type != kDLCPU || !ffi::IsContiguous(*tensor)) {
+    throw ffi::Error("FlashMemError", "a tensor is not contiguous host memory; copy it", "");
+  }
+  return {static_cast<char*>(tensor->data) + tensor->byte_offset, ffi::GetDataSize(*tensor)};
+}
+
+// A run's arguments: entry, priority, shapes, input count, then the input and the output tensors.
+// A tensor is only bytes here, and the caller keeps it alive until the run ends. The shapes are the
+// inputs' sizes one after another, as uint64, or None for an entry whose sizes are all fixed.
+class RunArguments {
  public:
-  explicit Run(ffi::PackedArgs arguments) {
-    for (int i = 3; i < arguments.size(); ++i) {
-      const DLTensor& tensor = *arguments[i].cast<DLTensor*>();
-      if (tensor.device.device_type != kDLCPU || !ffi::IsContiguous(tensor)) {
-        throw ffi::Error("FlashMemError", "a tensor is not contiguous host memory; copy it", "");
-      }
-      buffers_.push_back(
-          {static_cast<char*>(tensor.data) + tensor.byte_offset, ffi::GetDataSize(tensor)});
+  RunArguments(const flashmem_model* model, ffi::PackedArgs arguments) {
+    for (int i = 4; i < arguments.size(); ++i) {
+      buffers_.push_back(host_buffer(arguments[i].cast<DLTensor*>()));
     }
     options.struct_size = sizeof options;
     options.entry = arguments[0].cast<size_t>();
     options.priority = arguments[1].cast<int64_t>();
-    options.input_count = std::min(arguments[2].cast<size_t>(), buffers_.size());
+    options.input_count = std::min(arguments[3].cast<size_t>(), buffers_.size());
     options.inputs = buffers_.data();
     options.outputs = buffers_.data() + options.input_count;
     options.output_count = buffers_.size() - options.input_count;
+    if (arguments[2] != nullptr) take_shapes(model, arguments[2].cast<ffi::Bytes>());
   }
-  Run(const Run&) = delete;
-  Run& operator=(const Run&) = delete;
+  RunArguments(const RunArguments&) = delete;
+  RunArguments& operator=(const RunArguments&) = delete;
+
+  // As JSON, or None if no shapes were given.
+  ffi::Any output_shapes() const { return shapes_ ? as_bytes(shapes_json()) : ffi::Any(); }
+  json::Value shapes_json() const {
+    return shapes_ ? shapes_->outputs_json() : json::Value{"null"};
+  }
 
   flashmem_run_options options{};
 
  private:
+  void take_shapes(const flashmem_model* model, const ffi::Bytes& given) {
+    Shapes& shapes = shapes_.emplace(get<flashmem_entry_info>(
+        flashmem_package_get_entry, flashmem_model_package(model), options.entry));
+    if (given.size() != shapes.input_axes() * sizeof(uint64_t)) {
+      throw ffi::Error("FlashMemError", "the shapes do not have the ranks of the inputs", "");
+    }
+    std::copy_n(given.data(), given.size(), reinterpret_cast<char*>(shapes.sizes()));
+    shapes.attach(options);
+  }
+
   std::vector<flashmem_buffer> buffers_;
+  std::optional<Shapes> shapes_;
 };
 
 // An engine, and its submitted runs by number.
@@ -117,7 +140,7 @@ class Session {
   flashmem_engine* engine() const { return engine_.get(); }
 
   void submit(flashmem_model* model, int64_t number, ffi::PackedArgs arguments) {
-    auto pending = std::make_shared<Pending>(*this, number, arguments);
+    auto pending = std::make_shared<Pending>(*this, model, number, arguments);
     pending->run.options.user = pending.get();
     pending->run.options.finished = [](void* user) {
       const auto& ended = *static_cast<Pending*>(user);
@@ -150,21 +173,23 @@ class Session {
     return number;
   }
 
-  // Forgets an ended run, and throws its failure.
-  void collect(int64_t number) {
+  // Forgets an ended run, and throws its failure or returns its outputs' shapes.
+  ffi::Any collect(int64_t number) {
     std::unique_lock lock(pending_mutex_);
     const auto node = pending_.extract(number);
     lock.unlock();
-    if (node) check(flashmem_request_wait(node.mapped()->request.get()));
+    if (!node) return {};
+    check(flashmem_request_wait(node.mapped()->request.get()));
+    return node.mapped()->run.output_shapes();
   }
 
  private:
   struct Pending {
-    Pending(Session& owner, int64_t id, ffi::PackedArgs arguments)
-        : session(owner), number(id), run(arguments) {}
+    Pending(Session& owner, const flashmem_model* model, int64_t id, ffi::PackedArgs arguments)
+        : session(owner), number(id), run(model, arguments) {}
     Session& session;
     int64_t number;
-    Run run;
+    RunArguments run;
     Owned<flashmem_request, flashmem_request_release> request;
   };
 
@@ -177,30 +202,25 @@ class Session {
 };
 
 // Lets Ctrl-C through, when the host is Python.
-void run_interruptibly(flashmem_model* model, flashmem_run_options options) {
+void run_interruptibly(flashmem_model* model, flashmem_run_options options,
+                       std::vector<flashmem_span>* spans = nullptr) {
   bool signalled = false;
   options.user = &signalled;
   options.interrupted = [](void* user) {
     return static_cast<int>(*static_cast<bool*>(user) = TVMFFIEnvCheckSignals() != 0);
   };
-  const flashmem_status status = flashmem_run(model, &options);
+  const flashmem_status status =
+      spans ? run_traced(model, options, *spans) : flashmem_run(model, &options);
   if (signalled) throw ffi::EnvErrorAlreadySet();
   check(status);
 }
 
-ffi::Bytes trace(flashmem_model* model, flashmem_run_options options) {
-  const auto entry = get<flashmem_entry_info>(flashmem_package_get_entry,
-                                              flashmem_model_package(model), options.entry);
-  std::vector<flashmem_span> spans(entry.max_spans + 1);
-  size_t count = 0;
-  options.spans = spans.data();
-  options.span_capacity = spans.size();
-  options.span_count = &count;
-  run_interruptibly(model, options);
-  if (count > spans.size()) {
-    throw ffi::Error("FlashMemError", "the trace overflowed; trace while the engine is idle", "");
-  }
-  return as_bytes(json::array(count, [&](size_t i) { return json::describe(spans[i]); }));
+ffi::Bytes trace(flashmem_model* model, const RunArguments& run) {
+  std::vector<flashmem_span> spans;
+  run_interruptibly(model, run.options, &spans);
+  const auto describe = [&](size_t i) { return json::describe(spans[i]); };
+  return as_bytes(json::object(
+      {{"spans", json::array(spans.size(), describe)}, {"shapes", run.shapes_json()}}));
 }
 
 class ModelModule final : public ffi::ModuleObj {
@@ -214,13 +234,23 @@ class ModelModule final : public ffi::ModuleObj {
     using ffi::Function;
     const auto model = model_;
     if (name == "run") {
-      return Function::FromPacked([model](ffi::PackedArgs arguments, ffi::Any*) {
-        run_interruptibly(model.get(), Run(arguments).options);
+      return Function::FromPacked([model](ffi::PackedArgs arguments, ffi::Any* result) {
+        const RunArguments run(model.get(), arguments);
+        run_interruptibly(model.get(), run.options);
+        *result = run.output_shapes();
+      });
+    }
+    if (name == "output_shapes") {  // A run's arguments, without the outputs.
+      return Function::FromPacked([model](ffi::PackedArgs arguments, ffi::Any* result) {
+        const RunArguments run(model.get(), arguments);
+        check(
+            flashmem_package_get_output_shapes(flashmem_model_package(model.get()), &run.options));
+        *result = run.output_shapes();
       });
     }
     if (name == "trace") {
       return Function::FromPacked([model](ffi::PackedArgs arguments, ffi::Any* result) {
-        *result = trace(model.get(), Run(arguments).options);
+        *result = trace(model.get(), RunArguments(model.get(), arguments));
       });
     }
     if (name == "submit") {  // The run's number, then its arguments.
@@ -307,7 +337,7 @@ class EngineModule final : public ffi::ModuleObj {
     }
     if (name == "cancel") return Function::FromTyped([session](int64_t n) { session->cancel(n); });
     if (name == "collect")
-      return Function::FromTyped([session](int64_t n) { session->collect(n); });
+      return Function::FromTyped([session](int64_t n) { return session->collect(n); });
     if (name == "next_ended") {
       return Function::FromTyped([session](int64_t ms) { return session->next_ended(ms); });
     }
@@ -354,9 +384,18 @@ ffi::Bytes inspect(const ffi::Bytes& path, int64_t offset, int64_t length) {
   return describe_package(package);
 }
 
+// Fills a tensor from the start of a larger one, where both are.
+void copy_start(DLTensor* from, DLTensor* to) {
+  const flashmem_buffer source = host_buffer(from);
+  const flashmem_buffer target = host_buffer(to);
+  std::copy_n(static_cast<const char*>(source.data), std::min(source.size_bytes, target.size_bytes),
+              static_cast<char*>(target.data));
+}
+
 }  // namespace
 }  // namespace flashmem
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(create_engine, flashmem::create_engine)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(list_devices, flashmem::list_devices)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(copy_start, flashmem::copy_start)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(inspect, flashmem::inspect)

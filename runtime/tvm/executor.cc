@@ -4,12 +4,14 @@
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/function.h>
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
 
 #include "../bindings/json.h"
+#include "../bindings/shapes.h"
 #include "flashmem.h"
 #include "linked_package.h"
 
@@ -100,17 +102,22 @@ class LazyModel {
   Model model_{nullptr, flashmem_model_release};
 };
 
-// One entry point, called with its input tensors and then its output tensors.
+flashmem_entry_info describe_entry(LazyModel& model, size_t entry) {
+  flashmem_entry_info info{};
+  info.struct_size = sizeof info;
+  check(flashmem_package_get_entry(flashmem_model_package(model.get()), entry, &info));
+  return info;
+}
+
+// One entry point, called with its input tensors and then its output tensors, at their live shapes.
 class EntryFunction {
  public:
   EntryFunction(std::shared_ptr<LazyModel> model, size_t entry)
-      : model_(std::move(model)), entry_(entry) {
-    flashmem_entry_info info{};
-    info.struct_size = sizeof info;
-    check(flashmem_package_get_entry(flashmem_model_package(model_->get()), entry, &info));
-    input_count_ = info.input_count;
-    buffers_.resize(info.input_count + info.output_count);
-  }
+      : model_(std::move(model)),
+        entry_(entry),
+        info_(describe_entry(*model_, entry)),
+        buffers_(info_.input_count + info_.output_count),
+        shapes_(info_) {}
 
   void call(ffi::PackedArgs arguments) {
     const std::lock_guard lock(mutex_);
@@ -127,23 +134,55 @@ class EntryFunction {
       }
       buffers_[i] = {static_cast<char*>(tensor.data) + tensor.byte_offset,
                      ffi::GetDataSize(tensor)};
+      if (static_cast<size_t>(i) < info_.input_count) take_shape(i, tensor);
     }
     flashmem_run_options run{};
     run.struct_size = sizeof run;
     run.entry = entry_;
     run.inputs = buffers_.data();
-    run.input_count = input_count_;
-    run.outputs = buffers_.data() + input_count_;
-    run.output_count = buffers_.size() - input_count_;
+    run.input_count = info_.input_count;
+    run.outputs = buffers_.data() + info_.input_count;
+    run.output_count = buffers_.size() - info_.input_count;
+    shapes_.attach(run);
     check(flashmem_run(model_->get(), &run));
+    for (size_t i = 0; i < info_.output_count; ++i) {
+      const size_t number = info_.input_count + i;
+      const DLTensor& tensor = *arguments[static_cast<int>(number)].cast<DLTensor*>();
+      const uint64_t* live = shapes_.sizes(number);
+      if (!varies(info_.outputs[i], info_.min_outputs[i]) ||
+          std::equal(live, live + shapes_.rank(number), tensor.shape, tensor.shape + tensor.ndim,
+                     [](uint64_t a, int64_t b) { return a == static_cast<uint64_t>(b); })) {
+        continue;
+      }
+      refuse(std::string("output '") + info_.outputs[i].name + "' has shape " +
+             shapes_.to_json(number).text + " in this run; give a tensor of that shape");
+    }
   }
 
  private:
+  static bool varies(const flashmem_tensor_info& most, const flashmem_tensor_info& least) {
+    return !std::equal(most.shape, most.shape + most.rank, least.shape);
+  }
+
+  // A fixed input need only have the right number of bytes.
+  void take_shape(size_t input, const DLTensor& tensor) {
+    const flashmem_tensor_info& ours = info_.inputs[input];
+    if (!varies(ours, info_.min_inputs[input])) {
+      std::copy_n(ours.shape, ours.rank, shapes_.sizes(input));
+    } else if (static_cast<size_t>(tensor.ndim) == ours.rank) {
+      std::copy_n(tensor.shape, ours.rank, shapes_.sizes(input));
+    } else {
+      refuse(std::string("input '") + ours.name + "' has " + std::to_string(tensor.ndim) +
+             " axes; give a tensor with " + std::to_string(ours.rank));
+    }
+  }
+
   const std::shared_ptr<LazyModel> model_;
   const size_t entry_;
-  size_t input_count_;
-  std::mutex mutex_;  // Guards buffers_, which is kept so that a run allocates nothing.
+  const flashmem_entry_info info_;
+  std::mutex mutex_;  // Guards the fields below, which are kept so that a run allocates nothing.
   std::vector<flashmem_buffer> buffers_;
+  Shapes shapes_;
 };
 
 ffi::String describe_stats(LazyModel& model) {

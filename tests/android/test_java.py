@@ -52,7 +52,7 @@ def test_the_jni_library_exports_one_symbol_and_suits_16_kib_pages(jvm):
 
 
 def test_the_manifest_names_every_library_that_the_runtime_tries():
-    tried = set(re.findall(r'"(lib[\w-]+\.so)"', (ROOT / "runtime/src/opencl.cc").read_text()))
+    tried = set(re.findall(r'"(lib[\w-]+\.so)"', (ROOT / "runtime/src/device/opencl/api.cc").read_text()))
     manifest = ElementTree.parse(ANDROID / "flashmem/src/main/AndroidManifest.xml")
     name = "{http://schemas.android.com/apk/res/android}name"
     assert {use.get(name) for use in manifest.iter("uses-native-library")} == tried

@@ -10,12 +10,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 NATIVE = Path(__file__).parent / "native"
-RUNTIME = sorted((ROOT / "runtime/src").glob("*.cc"))
-HEADERS = [ROOT / "runtime/include/flashmem.h", *(ROOT / "runtime/src").glob("*.h")]
-READER = [
-    ROOT / f"runtime/src/{name}.cc"
-    for name in ("checksum", "error", "layout", "package", "program", "source", "verify")
-]
+SOURCE = ROOT / "runtime/src"
+RUNTIME = sorted(SOURCE.rglob("*.cc"))
+HEADERS = [ROOT / "runtime/include/flashmem.h", *SOURCE.rglob("*.h")]
+READER = [path for path in RUNTIME if path.parent.name in ("base", "package")]
+READER.append(SOURCE / "memory/allotment.cc")
 WRAPPED = [f"-Wl,--wrap={name}" for name in ("malloc", "free", "pread64", "pthread_create")]
 FUZZ = ["-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 # The compiler, the runtime's sources that go in, and flags, by the name of a file in `native`.

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import pytest
 
 from flashmem_tvm.package.program import Format
-from tests.runtime.packages import Sample, write_chain
+from tests.runtime.packages import Sample, write_chain, write_paths
 from tests.runtime.spy import loaded_spy, spy  # noqa: F401
 
 
@@ -31,3 +31,9 @@ def chain(tmp_path_factory: pytest.TempPathFactory) -> Sample:
 def tiny(tmp_path_factory: pytest.TempPathFactory) -> Sample:
     """The least that still streams: three pages through one slot, and a table row."""
     return write_chain(tmp_path_factory.mktemp("tiny") / "tiny.fmem", layers=3, rows=8, tokens=1)
+
+
+@pytest.fixture(scope="session")
+def paths(tmp_path_factory: pytest.TempPathFactory) -> Sample:
+    """Live sizes, two loops and a branch."""
+    return write_paths(tmp_path_factory.mktemp("paths") / "paths.fmem")

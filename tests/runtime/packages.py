@@ -15,16 +15,27 @@ from flashmem_tvm.package.file import Writer
 from flashmem_tvm.package.program import (
     Argument,
     ArgumentKind,
+    Assign,
     Entry,
     Format,
     Guard,
+    Jump,
     Kernel,
     Launch,
+    Launches,
+    Live,
+    LookUp,
     Lookup,
+    Operation,
+    Origin,
     Plan,
     Program,
+    ReadBack,
+    Require,
     SlotClass,
     Tensor,
+    Term,
+    Variable,
     Visit,
 )
 
@@ -82,6 +93,7 @@ class Sample:
     program: Program
     inputs: dict[str, np.ndarray]
     reference: Callable[[dict[str, np.ndarray]], np.ndarray]
+    other_inputs: tuple[dict[str, np.ndarray], ...] = ()  # of other sizes, for other paths
 
     @property
     def expected(self) -> np.ndarray:
@@ -100,9 +112,10 @@ class Sample:
         assert outputs["y"].tobytes() == self.expected.tobytes()
 
     def save_arrays(self) -> Path:
-        """Writes the inputs and the answer beside the package, for native/sample.h."""
-        for name, array in {**self.inputs, "y": self.expected}.items():
-            array.tofile(f"{self.path}.{name}")
+        """Writes the inputs and their answers beside the package, for native/sample.h."""
+        for case, inputs in enumerate((self.inputs, *self.other_inputs)):
+            for name, array in {**inputs, "y": self.reference(inputs)}.items():
+                array.tofile(f"{self.path}.{name}{case or ''}")
         return self.path
 
 
@@ -254,3 +267,135 @@ def write_accumulator(path: Path, *, steps: int = 1) -> Path:
             )
         )
     return path
+
+
+class Terms(list):
+    """An entry's terms, in the making. Each call adds one and returns its number."""
+
+    def __call__(self, operation: str, a: int, b: int = 0) -> int:
+        self.append(Term(Operation[operation], a, b))
+        return len(self) - 1
+
+
+def write_entry(path: Path, entry: Entry, *others: Entry) -> Path:
+    """A package with no weights."""
+    entries, plan = (entry, *others), Plan(0, ())
+    with path.open("wb") as file:
+        Writer(file).finish(
+            Program("test", 0, CHUNK_BYTES, 0, PRELUDE, KERNELS, (), (), (), entries, plan)
+        )
+    return path
+
+
+UNLUCKY_MESSAGE = "the model cannot take 13 ids; give more or fewer"
+
+
+def write_paths(
+    path: Path,
+    *,
+    tokens: int = 24,
+    layers: int = 3,
+    rows: int = 96,
+    copies: int = 1,
+    edit: Callable[[Program], Program] = lambda program: program,
+) -> Sample:
+    """Every kind of step. There are three groups of `layers` pages, and 1 to `tokens` ids.
+
+    v = x plus a table row for each id; then through group 0 if x[0] was negative, else group 1;
+    then through group 2 once for every four ids. y = `copies` of v for each id, and twice as many
+    if x[0] was negative.
+    """
+    random = np.random.default_rng(0)
+    weights = random.integers(0, 256, (3, layers, rows, WIDTH))
+    table = random.integers(1, 256, (TABLE_ROWS, WIDTH))
+    texels, flag_at, ids_at = WIDTH // 4, WIDTH * 4, WIDTH * 8
+    rows_at = ids_at + -(-tokens // 2) * 16
+    output_at, most_rows = rows_at + tokens * WIDTH * 4, 2 * tokens * copies
+
+    t = Terms()
+    n, flag, i = (t("VARIABLE", variable) for variable in range(3))
+    zero, one, unlucky = t("CONSTANT", 0), t("CONSTANT", 1), t("CONSTANT", 13)
+    width, next_i = t("CONSTANT", WIDTH), t("ADD", i, one)
+    row = t("ADD", t("CONSTANT", rows_at // 16), t("MULTIPLY", i, t("CONSTANT", texels)))
+    height = t("MULTIPLY", t("MULTIPLY", n, t("CONSTANT", copies)), t("ADD", flag, one))
+
+    def add(to_texel: int, source: Argument, keep: int, groups: int = 1, live=None) -> Launch:
+        arguments = (ARENA, number(to_texel), ARENA, source, *map(number, (texels, 1, keep)))
+        return Launch(1, groups, WIDTH, arguments, live=live)
+
+    launches = [Launch(2, 1, 1, (ARENA, number(flag_at // 4)))]
+    launches.append(add(0, Argument(ArgumentKind.TERM, row), 1))
+    for page in range(3 * layers):  # The first id's row is every layer's bias.
+        weight, bias = (page_of(page), number(rows), number(1)), (ARENA, number(rows_at // 16))
+        launches.append(Launch(0, 1, rows * WIDTH, (ARENA, number(0), *weight, *bias)))
+    launches.append(add(output_at // 16, number(0), 0, most_rows, Live(height, height, height)))
+    steps = (
+        Require(t("SUBTRACT", n, unlucky), UNLUCKY_MESSAGE),
+        LookUp(0),
+        Launches(1),
+        ReadBack(flag_at, 1, 1),
+        *(Launches(1), Assign(2, next_i), Jump(t("SUBTRACT", n, i), 8), Jump(zero, 4)),
+        *(Jump(flag, 11), Launches(layers), Jump(zero, 12), Launches(layers)),
+        *(Assign(2, zero), Jump(t("LESS", i, t("DIVIDE", n, t("CONSTANT", 4))), 17)),
+        *(Launches(layers), Assign(2, next_i), Jump(zero, 13)),
+        Launches(1),
+    )
+    entry = Entry(
+        "main",
+        output_at + most_rows * WIDTH * 4,
+        (
+            Tensor("x", "float32", (WIDTH,), 0),
+            Tensor("ids", "int64", (1, tokens), ids_at, (one, n)),
+        ),
+        (Tensor("y", "float32", (most_rows, WIDTH), output_at, (height, width)),),
+        (Lookup(0, 1, rows_at),),
+        (),
+        tuple(Visit(page, page + 2, page + 2) for page in range(3 * layers)),
+        tuple(launches),
+        (
+            Variable("tokens", 1, tokens, Origin.SHAPE, 1, 1),
+            Variable("is negative", 0, 1, Origin.STEP),
+            Variable("round", 0, tokens, Origin.STEP),
+        ),
+        tuple(t),
+        steps,
+    )
+    with path.open("wb") as file:
+        writer = Writer(file, CHUNK_BYTES)
+        matrices = weights.reshape(-1, rows, WIDTH).astype("float32")
+        pages = tuple(writer.add_page(0, matrix.tobytes()) for matrix in matrices)
+        program = Program(
+            "test",
+            matrices.nbytes,
+            CHUNK_BYTES,
+            0,
+            PRELUDE,
+            KERNELS,
+            (SlotClass(Format.FLOAT32, texels, pages[0].size_bytes),),
+            pages,
+            (writer.add_table([table.astype("float32")]),),
+            (entry,),
+            Plan(1 << 30, tuple(range(len(pages)))),
+        )
+        writer.finish(edit(program))
+
+    def reference(inputs: dict[str, np.ndarray]) -> np.ndarray:
+        ids, is_negative = inputs["ids"][0], bool(inputs["x"][0] < 0)
+        v = inputs["x"].astype("int64") + table[ids].sum(axis=0)
+        for group in (0 if is_negative else 1, *[2] * (len(ids) // 4)):
+            for matrix in weights[group]:
+                v = v + table[ids[0]]
+                for values in matrix:
+                    v = (v * 3 + values) % MODULUS
+        return np.tile(v.astype("float32"), (len(ids) * copies * (1 + is_negative), 1))
+
+    cases = [(tokens, False), (1, True), (5, False), (tokens, True), (2, False), (9, True)]
+    inputs, *others = (path_inputs(*case) for case in cases)
+    return Sample(path, program, inputs, reference, tuple(others))
+
+
+def path_inputs(tokens: int, is_negative: bool = False) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(tokens)
+    x = random.integers(0, 100, WIDTH).astype("float32")
+    x[0] = -1 if is_negative else 1
+    return {"x": x, "ids": random.integers(0, TABLE_ROWS, (1, tokens))}

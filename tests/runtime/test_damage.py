@@ -91,7 +91,7 @@ def test_a_file_truncated_in_mid_run_fails_and_one_replaced_does_not(tmp_path, c
 def test_a_newer_version_and_other_files_are_refused_by_name(tmp_path, copy):
     with copy.open("r+b") as file:
         file.write(b"FLASHMEM" + struct.pack("<Q", 7))
-    with pytest.raises(Error, match="has format version 7 and this release reads version 1"):
+    with pytest.raises(Error, match="has format version 7 and this release reads versions 1 to 2"):
         load(copy)
     copy.write_text("<!DOCTYPE html>" * 10)
     with pytest.raises(Error, match="is not a FlashMem package"):

@@ -101,7 +101,7 @@ def test_an_unknown_route_is_refused():
 def test_half_arithmetic_is_refused_on_a_device_without_it(tmp_path, spy):
     def ask_for_half(program):
         pragma = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n"
-        return replace(program, prelude=pragma + program.prelude)
+        return replace(program, half_arithmetic=True, prelude=pragma + program.prelude)
 
     spy.phone = PHONES["adreno"]
     sample = write_chain(tmp_path / "m.fmem", layers=2, edit=ask_for_half)

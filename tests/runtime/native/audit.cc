@@ -122,7 +122,9 @@ void measure(std::vector<Sample>& samples, uint64_t budget_bytes) {
     const size_t i = round * round / 3 % samples.size();
     require(samples[i].run(models[i]) == FLASHMEM_OK, "run in turn");
   }
-  require(samples.back().submit_and_wait(models.back(), &request) == FLASHMEM_OK, "first run");
+  for (size_t i = 0; i < std::min<size_t>(samples.back().cases(), 2); ++i) {  // Both branches.
+    require(samples.back().submit_and_wait(models.back(), &request) == FLASHMEM_OK, "first run");
+  }
   const int64_t heap_before = allocations.count, device_before = spy->allocations;
   const int64_t threads_before = threads_started;
   for (int i = 0; i < 10; ++i) {

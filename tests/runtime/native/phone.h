@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-#include "opencl.h"
+#include "device/opencl/api.h"
 
 namespace phone {
 

@@ -1,6 +1,8 @@
 // A package with its inputs and answer, as Sample.save_arrays writes them, for the C++ harnesses.
 #pragma once
 
+#include <unistd.h>
+
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -25,15 +27,21 @@ inline std::vector<char> read_file(const std::string& path) {
   return bytes;
 }
 
-// Belongs to one run at a time.
+// Belongs to one run at a time. Its runs take its cases in turn.
 class Sample {
  public:
-  explicit Sample(const char* path)
-      : path_(path),
-        x_(read_file(std::string(path) + ".x")),
-        ids_(read_file(std::string(path) + ".ids")),
-        expected_(read_file(std::string(path) + ".y")),
-        y_(expected_.size()) {}
+  explicit Sample(const char* path) : path_(path) {
+    for (std::string number; access((path + (".x" + number)).c_str(), R_OK) == 0;
+         number = std::to_string(cases_.size())) {
+      cases_.push_back({read_file(path + (".x" + number)), read_file(path + (".ids" + number)),
+                        read_file(path + (".y" + number))});
+      y_.reserve(cases_.back().y.size());
+    }
+    require(!cases_.empty(), "a sample has inputs");
+    y_.resize(y_.capacity());
+  }
+
+  size_t cases() const { return cases_.size(); }
 
   flashmem_status load(flashmem_engine* engine, flashmem_model** model,
                        uint32_t read_mode = FLASHMEM_READ_AUTO) const {
@@ -43,8 +51,14 @@ class Sample {
 
   // Clears the output, and describes a run that fills it.
   flashmem_run_options prepare(int64_t priority = 0) {
-    y_.assign(y_.size(), 0);
-    buffers_ = {{{x_.data(), x_.size()}, {ids_.data(), ids_.size()}, {y_.data(), y_.size()}}};
+    Case& next = cases_[current_ = (current_ + 1) % cases_.size()];
+    y_.assign(next.y.size(), 0);
+    buffers_ = {{{next.x.data(), next.x.size()},
+                 {next.ids.data(), next.ids.size()},
+                 {y_.data(), y_.size()}}};
+    ids_shape_ = {1, next.ids.size() / sizeof(int64_t)};
+    y_shape_ = {};
+    shapes_ = {nullptr, ids_shape_.data(), y_shape_.data()};
     flashmem_run_options run{};
     run.struct_size = sizeof run;
     run.inputs = buffers_.data();
@@ -52,12 +66,16 @@ class Sample {
     run.outputs = &buffers_[2];
     run.output_count = 1;
     run.priority = priority;
+    run.input_shapes = shapes_.data();
+    run.output_shapes = &shapes_[2];
     return run;
   }
 
   // Passes a run's status on, after making sure that success means the right answer.
   flashmem_status checked(flashmem_status status) const {
-    require(status != FLASHMEM_OK || y_ == expected_, "a successful run has the right answer");
+    if (status != FLASHMEM_OK) return status;
+    require(y_ == cases_[current_].y, "a successful run has the right answer");
+    require(y_shape_[0] * y_shape_[1] * sizeof(float) == y_.size(), "and reports its shape");
     return status;
   }
 
@@ -73,8 +91,16 @@ class Sample {
   }
 
  private:
+  struct Case {
+    std::vector<char> x, ids, y;
+  };
+
   const char* path_;
-  std::vector<char> x_, ids_, expected_, y_;
+  std::vector<Case> cases_;
+  size_t current_ = 0;
+  std::vector<char> y_;
+  std::array<uint64_t, 2> ids_shape_{}, y_shape_{};
+  std::array<uint64_t*, 3> shapes_{};
   std::array<flashmem_buffer, 3> buffers_{};
 };
 

@@ -15,7 +15,7 @@
 #include <utility>
 #include <vector>
 
-#include "opencl.h"
+#include "device/opencl/api.h"
 #include "phone.h"
 
 using namespace flashmem::cl;

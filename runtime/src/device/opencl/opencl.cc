@@ -1,0 +1,262 @@
+#include "device/opencl/opencl.h"
+
+#include <cstring>
+#include <string>
+#include <thread>
+
+#include "device/opencl/queue.h"
+
+namespace flashmem::cl {
+namespace {
+
+// The default language is the device's highest 1.x. Given -cl-std, PoCL 7.1 loses read_imagef.
+constexpr const char* kBuildOptions = "-w";
+constexpr const char* kHalfExtension = "cl_khr_fp16";
+
+template <auto Query, typename... Arguments>
+std::string query_text(Arguments... arguments) {
+  size_t size = 0;
+  check(call<Query>(arguments..., 0, nullptr, &size), "answer a query");
+  std::string text(size, '\0');
+  check(call<Query>(arguments..., size, text.data(), nullptr), "answer a query");
+  text.resize(std::strlen(text.c_str()));
+  return text;
+}
+
+template <typename T>
+T device_value(Object device, Uint what) {
+  return query<T, &Api::GetDeviceInfo>(device, what);
+}
+
+flashmem_device_info describe(Object platform, Object device, size_t index) {
+  const auto text = [&](Uint what) { return query_text<&Api::GetDeviceInfo>(device, what); };
+  flashmem_device_info info{};
+  info.struct_size = sizeof info;
+  text(kDeviceName).copy(info.name, sizeof info.name - 1);
+  text(kDriverVersion).copy(info.driver, sizeof info.driver - 1);
+  query_text<&Api::GetPlatformInfo>(platform, kPlatformName)
+      .copy(info.platform, sizeof info.platform - 1);
+  info.index = static_cast<uint32_t>(index);
+  const auto type = device_value<Bits>(device, kDeviceType);
+  if (type & kCpu) info.type = FLASHMEM_DEVICE_CPU;
+  if (type & kGpu) info.type = FLASHMEM_DEVICE_GPU;
+  info.compute_units = device_value<Uint>(device, kComputeUnits);
+  info.memory_bytes = device_value<uint64_t>(device, kGlobalMemory);
+  info.max_allocation_bytes = device_value<uint64_t>(device, kMaxAllocation);
+  info.local_bytes = device_value<uint64_t>(device, kLocalMemory);
+  info.max_group_size = device_value<size_t>(device, kMaxGroupSize);
+  if (device_value<Uint>(device, kImageSupport)) {
+    info.max_image_width = device_value<size_t>(device, kMaxImageWidth);
+    info.max_image_height = device_value<size_t>(device, kMaxImageHeight);
+  }
+  const std::string extensions = text(kExtensions);
+  const auto offers = [&](const char* name) { return extensions.find(name) != std::string::npos; };
+  info.has_fp16 = offers(kHalfExtension);
+  // OpenCL 2 deprecates this query, so a refusal only means "no".
+  Uint unified = 0;
+  call<&Api::GetDeviceInfo>(device, kUnifiedMemory, sizeof unified, &unified, nullptr);
+  info.shares_host_memory = unified != 0;
+  if (info.max_image_width != 0 && offers("cl_khr_image2d_from_buffer")) {
+    info.image_pitch_texels = device_value<Uint>(device, kImagePitch);
+  }
+  return info;
+}
+
+// A buffer that stays mapped.
+class ClHostMemory final : public HostMemory {
+ public:
+  ClHostMemory(MemoryHandle buffer, uint64_t size_bytes, ClQueue& queue) : queue_(queue) {
+    memory_.buffer = std::move(buffer);
+    data_ = queue.map_for(kMapReadWrite, memory_, 0, size_bytes);
+  }
+  ~ClHostMemory() override { queue_.abandon(memory_, data_); }
+  uint8_t* data() const override { return data_; }
+
+ private:
+  ClQueue& queue_;
+  ClMemory memory_;
+  uint8_t* data_;
+};
+
+using ProgramHandle = Handle<&Api::ReleaseProgram>;
+
+class ClBinary final : public Binary {
+ public:
+  ClBinary(ProgramHandle program, Object device, uint64_t group_size_limit)
+      : program_(std::move(program)), device_(device), group_size_limit_(group_size_limit) {}
+
+  std::unique_ptr<Function> function(const char* name) const override {
+    return std::make_unique<ClFunction>(program_.get(), name, device_, group_size_limit_);
+  }
+  uint64_t size_bytes() const override {
+    return query<size_t, &Api::GetProgramInfo>(program_.get(), kBinarySizes);
+  }
+  void copy_to(char* bytes) const override {
+    check(call<&Api::GetProgramInfo>(program_.get(), kBinaries, sizeof bytes, &bytes, nullptr),
+          "hand over a binary");
+  }
+
+ private:
+  ProgramHandle program_;
+  Object device_;
+  uint64_t group_size_limit_;
+};
+
+class ClDevice final : public Device {
+ public:
+  ClDevice(Object platform, Object id, const flashmem_device_info& info)
+      : platform_(platform),
+        id_(id),
+        info_(info),
+        context_(make_context()),
+        compute_(context_.get(), id, compute_timeline_, transfer_timeline_),
+        transfer_(context_.get(), id, transfer_timeline_, compute_timeline_) {}
+
+  const flashmem_device_info& info() const override { return info_; }
+  const char* half_arithmetic_name() const override { return kHalfExtension; }
+  Queue& compute() override { return compute_; }
+  Queue& transfer() override { return transfer_; }
+
+  std::unique_ptr<Memory> make_buffer(uint64_t size_bytes, Use use) override {
+    auto memory = std::make_unique<ClMemory>();
+    memory->buffer =
+        buffer(size_bytes, access(use) | (use == Use::kMapped ? kAllocHostPointer : 0));
+    return memory;
+  }
+
+  std::unique_ptr<Memory> make_image(Format format, uint32_t width_texels, uint64_t rows,
+                                     Use use) override {
+    constexpr std::array<Uint, 4> kChannelTypes{0, kFloat, kHalf, kUnorm8};
+    const ImageFormat channels{kRgba, kChannelTypes[static_cast<size_t>(format)]};
+    auto memory = std::make_unique<ClMemory>();
+    memory->format = format;
+    memory->width_texels = width_texels;
+    ImageDescription description{};
+    description.type = kImage2d;
+    description.width = width_texels;
+    description.height = rows;
+    if (use == Use::kMapped) {
+      description.row_pitch = row_bytes(format, width_texels);
+      memory->buffer = buffer(rows * description.row_pitch, kReadOnly | kAllocHostPointer);
+      description.buffer = memory->buffer.get();
+    }
+    memory->image.reset(create<&Api::CreateImage>("create an image", context_.get(), access(use),
+                                                  &channels, &description, nullptr));
+    return memory;
+  }
+
+  std::unique_ptr<HostMemory> make_host_memory(uint64_t size_bytes) override {
+    return std::make_unique<ClHostMemory>(host_buffer(size_bytes), size_bytes, transfer_);
+  }
+
+  // NVIDIA parses programs in parallel, but optimises one at a time, each at a fixed cost of 40 ms.
+  size_t compiler_threads() const override {
+    return std::clamp<size_t>(std::thread::hardware_concurrency(), 1, is_nvidia() ? 2 : 8);
+  }
+  const char* compiler_options() const override { return kBuildOptions; }
+
+  std::unique_ptr<Binary> compile(const std::vector<std::string_view>& sources) override {
+    std::vector<const char*> texts;
+    std::vector<size_t> lengths;
+    for (const std::string_view source : sources) {
+      if (source.empty()) continue;  // OpenCL takes a length of 0 to mean "ends with a NUL".
+      texts.insert(texts.end(), {source.data(), "\n"});
+      lengths.insert(lengths.end(), {source.size(), 1});
+    }
+    return build(ProgramHandle(create<&Api::CreateProgramWithSource>(
+        "take a source", context_.get(), texts.size(), texts.data(), lengths.data())));
+  }
+
+  std::unique_ptr<Binary> load_binary(std::string_view bytes) override {
+    const char* data = bytes.data();
+    const size_t size = bytes.size();
+    return build(ProgramHandle(create<&Api::CreateProgramWithBinary>(
+        "take a binary", context_.get(), 1, &id_, &size, &data, nullptr)));
+  }
+
+ private:
+  using Context = Handle<&Api::ReleaseContext>;
+
+  static Bits access(Use use) { return use == Use::kReadWrite ? kReadWrite : kReadOnly; }
+  bool is_nvidia() const { return std::strstr(info_.platform, "NVIDIA") != nullptr; }
+
+  Context make_context() const {
+    if (std::strstr(info_.platform, "Oclgrind")) serialize_calls();
+    return Context(
+        create<&Api::CreateContext>("create a context", nullptr, 1, &id_, nullptr, nullptr));
+  }
+
+  MemoryHandle buffer(uint64_t size_bytes, Bits flags) const {
+    return MemoryHandle(
+        create<&Api::CreateBuffer>("create a buffer", context_.get(), flags, size_bytes, nullptr));
+  }
+
+  // NVIDIA gives a standard host buffer a twin on the card, which would double the staging.
+  MemoryHandle host_buffer(uint64_t size_bytes) const {
+    using CreateBufferNv = Object (*)(Object, Bits, Bits, size_t, void*, Int*);
+    constexpr Bits kPinnedOnHost = 3;
+    const auto find = api().GetExtensionFunctionAddressForPlatform;
+    if (find && is_nvidia()) {
+      const auto make = reinterpret_cast<CreateBufferNv>(find(platform_, "clCreateBufferNV"));
+      Int code = 0;
+      MemoryHandle memory(
+          make ? make(context_.get(), kReadWrite, kPinnedOnHost, size_bytes, nullptr, &code)
+               : nullptr);
+      if (memory) return memory;
+    }
+    return buffer(size_bytes, kReadWrite | kAllocHostPointer);
+  }
+
+  std::unique_ptr<Binary> build(ProgramHandle program) const {
+    const Int code =
+        call<&Api::BuildProgram>(program.get(), 1, &id_, kBuildOptions, nullptr, nullptr);
+    if (code == kBuildFailure) {
+      fail(FLASHMEM_UNSUPPORTED,
+           "%s cannot compile the package's kernels; compile the model for this device. It "
+           "says:\n%s",
+           info_.name,
+           query_text<&Api::GetProgramBuildInfo>(program.get(), id_, kBuildLog).c_str());
+    }
+    check(code, "build kernels");
+    // NVIDIA answers 256 for kernels that run with more. A launch that is too large still fails.
+    return std::make_unique<ClBinary>(std::move(program), id_,
+                                      is_nvidia() ? info_.max_group_size : 0);
+  }
+
+  Object platform_;
+  Object id_;
+  const flashmem_device_info info_;
+  const Context context_;
+  Timeline compute_timeline_;
+  Timeline transfer_timeline_;
+  ClQueue compute_;
+  ClQueue transfer_;
+};
+
+}  // namespace
+
+std::vector<DeviceListing> list_devices() {
+  static std::mutex mutex;  // Drivers set themselves up on the first listing, some not safely.
+  const std::lock_guard lock(mutex);
+  std::vector<DeviceListing> devices;
+  std::array<Object, 32> platforms{};
+  // Having no platform, or no device, is reported as an error and leaves the array empty.
+  call<&Api::GetPlatformIDs>(platforms.size(), platforms.data(), nullptr);
+  for (Object platform : platforms) {
+    std::array<Object, 32> ids{};
+    if (platform) call<&Api::GetDeviceIDs>(platform, kAllDevices, ids.size(), ids.data(), nullptr);
+    for (Object id : ids) {
+      if (!id) continue;
+      const flashmem_device_info info = describe(platform, id, devices.size());
+      devices.push_back({info, [=] { return std::make_unique<ClDevice>(platform, id, info); }});
+    }
+  }
+  if (devices.empty()) {
+    fail(FLASHMEM_NO_DEVICE,
+         "OpenCL has no device; install your GPU's OpenCL driver, or a CPU one (on Debian, "
+         "pocl-opencl-icd)");
+  }
+  return devices;
+}
+
+}  // namespace flashmem::cl

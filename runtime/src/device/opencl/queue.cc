@@ -1,0 +1,165 @@
+#include "device/opencl/queue.h"
+
+namespace flashmem::cl {
+
+ClQueue::ClQueue(Object context, Object device, Timeline& own, Timeline& other)
+    : context_(context),
+      device_(device),
+      own_(own),
+      other_(other),
+      plain_(make_queue(0)),
+      current_(plain_.get()) {}
+
+ClQueue::QueueHandle ClQueue::make_queue(Bits properties) const {
+  return QueueHandle(
+      create<&Api::CreateCommandQueue>("create a queue", context_, device_, properties));
+}
+
+template <auto Enqueue, typename... Arguments>
+uint64_t ClQueue::enqueue(const char* action, uint64_t after, bool signals,
+                          Arguments... arguments) {
+  const Lock lock(order_);
+  Object queue = current_;
+  const bool is_timed = signals && queue != plain_.get();
+  if (is_timed) {  // First, since nothing may fail once the command is queued.
+    timed_.resize(own_.last() + 2 - first_timed_);
+    timed_.back().queued = Clock::now();
+  }
+  Object event = nullptr;
+  {
+    const Timeline::Loan gate(other_, after > awaited_ ? after : 0);
+    check(call<Enqueue>(queue, arguments..., gate.count(), gate.list(), signals ? &event : nullptr),
+          action);
+  }
+  awaited_ = std::max(awaited_, after);
+  if (is_timed && call<&Api::RetainEvent>(event) == 0) timed_.back().event.reset(event);
+  return signals ? own_.append(Event(event)) : 0;
+}
+
+uint64_t ClQueue::dispatch(const Dispatch& dispatch, uint64_t after, bool signals) {
+  Object kernel = static_cast<const ClFunction*>(dispatch.function)->get();
+  for (const auto& [position, memory] : dispatch.bindings) {
+    Object object = ClMemory::of(*memory).get();
+    check(call<&Api::SetKernelArg>(kernel, position, sizeof object, &object),
+          "pass a buffer or image");
+  }
+  for (const auto& [position, value] : dispatch.constants) {
+    check(call<&Api::SetKernelArg>(kernel, position, sizeof value, &value), "pass an integer");
+  }
+  const size_t group_size = dispatch.group_size;
+  const size_t items = dispatch.groups * group_size;
+  return enqueue<&Api::EnqueueNDRangeKernel>("launch a kernel", after, signals, kernel, 1, nullptr,
+                                             &items, &group_size);
+}
+
+uint64_t ClQueue::upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
+                         const HostMemory& /*host*/, const uint8_t* data, uint64_t after) {
+  const ClMemory& memory = ClMemory::of(to);
+  if (!memory.image) {
+    return enqueue<&Api::EnqueueWriteBuffer>("upload to a buffer", after, true, memory.get(), 0,
+                                             offset, size_bytes, data);
+  }
+  const uint64_t row = row_bytes(memory.format, memory.width_texels);
+  const std::array<size_t, 3> origin{0, static_cast<size_t>(offset / row), 0};
+  const std::array<size_t, 3> region{memory.width_texels, static_cast<size_t>(size_bytes / row), 1};
+  return enqueue<&Api::EnqueueWriteImage>("upload to an image", after, true, memory.get(), 0,
+                                          origin.data(), region.data(), 0, 0, data);
+}
+
+uint64_t ClQueue::download(const Memory& from, uint64_t offset, uint64_t size_bytes,
+                           const HostMemory& /*host*/, uint8_t* data) {
+  return enqueue<&Api::EnqueueReadBuffer>("read a buffer", 0, true, ClMemory::of(from).get(), 0,
+                                          offset, size_bytes, data);
+}
+
+void ClQueue::write(const Memory& to, uint64_t offset, uint64_t size_bytes, const void* data) {
+  enqueue<&Api::EnqueueWriteBuffer>("write a buffer", 0, false, ClMemory::of(to).get(), 0, offset,
+                                    size_bytes, data);
+}
+
+void ClQueue::read(const Memory& from, uint64_t offset, uint64_t size_bytes, void* data) {
+  enqueue<&Api::EnqueueReadBuffer>("read a buffer", 0, false, ClMemory::of(from).get(), 0, offset,
+                                   size_bytes, data);
+}
+
+void ClQueue::zero(const Memory& buffer, uint64_t size_bytes) {
+  const uint8_t pattern = 0;
+  enqueue<&Api::EnqueueFillBuffer>("clear a buffer", 0, false, ClMemory::of(buffer).get(), &pattern,
+                                   1, 0, size_bytes);
+}
+
+uint8_t* ClQueue::map_for(Bits access, const Memory& memory, uint64_t offset, uint64_t size_bytes) {
+  return static_cast<uint8_t*>(create<&Api::EnqueueMapBuffer>(
+      "map a buffer", current_.load(), ClMemory::of(memory).buffer.get(), 1, access, offset,
+      size_bytes, 0, nullptr, nullptr));
+}
+
+uint64_t ClQueue::unmap(const Memory& memory, uint8_t* data) {
+  return enqueue<&Api::EnqueueUnmapMemObject>("unmap a buffer", 0, true,
+                                              ClMemory::of(memory).buffer.get(), data);
+}
+
+void ClQueue::abandon(const Memory& memory, uint8_t* data) noexcept {
+  Object event = nullptr;
+  call<&Api::EnqueueUnmapMemObject>(current_.load(), ClMemory::of(memory).buffer.get(), data, 0,
+                                    nullptr, &event);
+  settle_event(Event(event).get());
+}
+
+void ClQueue::flush() { check(call<&Api::Flush>(current_.load()), "submit commands"); }
+
+void ClQueue::wait(uint64_t value) {
+  const Timeline::Loan loan(own_, value);
+  if (loan.count() == 0) return;
+  check(call<&Api::WaitForEvents>(1, loan.list()), "complete a command");
+  own_.reach(loan.value());
+}
+
+void ClQueue::settle(uint64_t value) noexcept {
+  const Timeline::Loan loan(own_, value);
+  if (loan.count() == 0) return;
+  settle_event(*loan.list());
+  own_.reach(loan.value());
+}
+
+// The last value is read first: if the queue changes after that, it was settled for the change.
+void ClQueue::finish() {
+  const uint64_t last = own_.last();
+  check(call<&Api::Finish>(current_.load()), "complete its commands");
+  own_.reach(last);
+}
+
+void ClQueue::settle() noexcept {
+  const uint64_t last = own_.last();
+  if (call<&Api::Finish>(current_.load()) != 0) call<&Api::Finish>(current_.load());
+  own_.reach(last);
+}
+
+void ClQueue::start_timing() {
+  const Lock lock(order_);
+  if (!profiling_) profiling_ = make_queue(kProfilingQueue);
+  settle();  // Commands must stay in one order.
+  first_timed_ = own_.last() + 1;
+  current_ = profiling_.get();
+}
+
+void ClQueue::stop_timing() noexcept {
+  const Lock lock(order_);
+  settle();
+  current_ = plain_.get();
+  timed_ = std::vector<Timed>();
+}
+
+Queue::Times ClQueue::times(uint64_t value) {
+  const Lock lock(order_);
+  const Timed& timed = timed_[value - first_timed_];
+  Object event = timed.event.get();
+  check(call<&Api::WaitForEvents>(1, &event), "complete a command");
+  const auto time = [&](Uint what) {
+    return std::chrono::nanoseconds(query<int64_t, &Api::GetEventProfilingInfo>(event, what));
+  };
+  const Clock::time_point origin = timed.queued - time(kQueuedTime);
+  return {origin + time(kStartTime), origin + time(kEndTime)};
+}
+
+}  // namespace flashmem::cl

@@ -1,0 +1,397 @@
+#include "engine/engine.h"
+
+#include <malloc.h>
+
+#include <cinttypes>
+
+#include "engine/kernel_cache.h"
+#include "engine/kernels.h"
+
+namespace flashmem {
+namespace {
+
+// A load sets aside this much for cached kernel binaries, and this multiple of the encoded program
+// for decoding it, if the budget has them.
+constexpr uint64_t kBinaryScratchBytes = 4 << 20;
+constexpr uint64_t kDecodingFactor = 16;
+
+size_t choose_readers(const flashmem_engine_options& options) {
+  // Readers mostly wait for the flash, so even two cores keep four busy.
+  const size_t by_cores = std::max(4U, std::thread::hardware_concurrency());
+  return std::min<size_t>(options.readers != 0 ? options.readers : by_cores, kMaxReaders);
+}
+
+Window choose_window(const flashmem_engine_options& options, const flashmem_device_info& device) {
+  const uint64_t flops = device.type == FLASHMEM_DEVICE_GPU ? 32'000'000'000 : 500'000'000;
+  return {options.max_queued_launches != 0 ? options.max_queued_launches : 128,
+          options.max_queued_flops != 0 ? std::min(options.max_queued_flops, kNoBudget) : flops};
+}
+
+uint64_t as_limit(uint64_t budget_bytes) {
+  return budget_bytes == 0 ? kNoBudget : std::min(budget_bytes, kNoBudget);
+}
+
+// A driver may take its memory from malloc, and glibc's keeps what is freed until it is told.
+void return_free_heap([[maybe_unused]] Lock& lock) {
+#ifdef __GLIBC__
+  const Unlocked unlocked(lock);
+  malloc_trim(0);
+#endif
+}
+
+void throw_outcome(const Run& run) {
+  if (run.error) std::rethrow_exception(run.error);
+  if (run.stop == FLASHMEM_CANCELLED) fail(run.stop, "the run was cancelled");
+  if (run.stop == FLASHMEM_CLOSED) {
+    fail(run.stop, "the model was closed before its run ended; close it after its last run");
+  }
+}
+
+}  // namespace
+
+Engine::Machine::Machine(Engine& engine, const flashmem_engine_options& options)
+    : device(choose_device(options.device_type, options.device_index).open()),
+      route(*device, options.upload_route),
+      streamer(*device, route, engine.ledger_, engine.mutex_, engine.progress_,
+               choose_readers(options), options.read_bytes_per_second),
+      pager(*device, engine.ledger_, streamer, engine.models_),
+      executor(*device, pager, streamer, engine.runs_, engine.progress_,
+               choose_window(options, device->info())) {}
+
+Engine::Engine(const flashmem_engine_options& options)
+    : cache_dir_(kernel_cache_dir(options.cache_dir)) {
+  const Clock::time_point start = Clock::now();
+  // A budget below this is refused by the first load, which knows the smallest that works.
+  ledger_.set_budget(as_limit(options.budget_bytes));
+  own_charge_ = Charge(ledger_, std::min(kEngineBytes, ledger_.budget_bytes()));
+  machine_ = std::make_unique<Machine>(*this, options);
+  runs_.open(machine_->pager, machine_->executor);
+  device_info_ = machine_->device->info();
+  stats_.context_ms = ms_since(start);
+}
+
+Engine::~Engine() { close(); }
+
+void Engine::refuse_inside_run() {
+  const Lock lock(mutex_);
+  if (runs_.is_inside_run()) {
+    fail(FLASHMEM_INVALID_ARGUMENT,
+         "the engine was called from inside one of its runs, as by a signal handler; make the call "
+         "after the run, or from another thread");
+  }
+}
+
+void Engine::close() noexcept {
+  {
+    const Lock lock(mutex_);
+    if (runs_.is_inside_run()) {
+      runs_.running()->closes_engine = true;
+      runs_.stop(*runs_.running(), FLASHMEM_CLOSED);
+      return;
+    }
+  }
+  const std::lock_guard resizing(resize_mutex_);
+  Lock lock(mutex_);
+  if (std::exchange(closed_, true)) return;
+  if (runs_.running()) runs_.stop(*runs_.running(), FLASHMEM_CLOSED);
+  const Turn turn(runs_, lock);
+  while (!models_.empty()) unload(lock, *models_.back());
+  stats_.bytes_read = machine_->streamer.bytes_read();
+  stats_.bytes_mapped = machine_->streamer.bytes_mapped();
+  std::unique_ptr<Machine> machine = std::move(machine_);
+  runs_.close(lock);
+  const Unlocked unlocked(lock);
+  machine.reset();
+  own_charge_ = Charge();
+}
+
+void Engine::close(Model& model) noexcept {
+  Lock lock(mutex_);
+  model.closed = true;
+  if (!model.source) return;
+  if (runs_.is_inside_run()) {
+    runs_.running()->closes_models = true;
+    if (runs_.running()->model == &model) runs_.stop(*runs_.running(), FLASHMEM_CLOSED);
+    return;
+  }
+  const Turn turn(runs_, lock);
+  if (model.source) unload(lock, model);
+}
+
+// Finishes the closes that were asked for from inside a run.
+void Engine::close_deferred(Lock& lock, const Run& run) {
+  if (run.closes_engine) {
+    const Unlocked unlocked(lock);
+    close();
+  } else if (run.closes_models) {
+    const Turn turn(runs_, lock);
+    for (size_t i = models_.size(); i-- > 0;) {
+      if (models_[i]->closed) unload(lock, *models_[i]);
+    }
+  }
+}
+
+void Engine::unload(Lock& lock, Model& model) {
+  model.closed = true;
+  runs_.forget(model);
+  machine_->pager.forget(lock, model);
+  model.functions = decltype(model.functions)();
+  model.state.reset();
+  model.source.reset();
+  model.charge = Charge();
+  models_.erase(std::find_if(models_.begin(), models_.end(),
+                             [&](const auto& other) { return other.get() == &model; }));
+  if (models_.empty()) machine_->pager.make_room(lock, kNoBudget);
+}
+
+void Engine::require_open(const Model* model) const {
+  if (closed_) fail(FLASHMEM_CLOSED, "the engine is closed; make a new one");
+  if (model && model->closed) {
+    fail(FLASHMEM_CLOSED, "%s is closed; load it again", model->package.name.c_str());
+  }
+}
+
+uint64_t Engine::fixed_bytes() const {
+  uint64_t total_bytes = kEngineBytes;
+  for (const auto& model : models_) total_bytes += model->package.fixed_bytes();
+  return total_bytes;
+}
+
+uint64_t Engine::min_working_bytes() const {
+  uint64_t most_bytes = 0;
+  for (const auto& model : models_) {
+    most_bytes = std::max(most_bytes, model->package.min_working_bytes());
+  }
+  return most_bytes;
+}
+
+void Engine::require_budget(uint64_t budget_bytes, const Package* added) const {
+  const Package* largest = added;
+  for (const auto& model : models_) {
+    if (!largest || model->package.min_working_bytes() > largest->min_working_bytes()) {
+      largest = &model->package;
+    }
+  }
+  const uint64_t needed_bytes = fixed_bytes() + (added ? added->fixed_bytes() : 0) +
+                                (largest ? largest->min_working_bytes() : 0);
+  if (budget_bytes >= needed_bytes) return;
+  if (!largest) {
+    fail(FLASHMEM_BUDGET_TOO_SMALL, "budget %s is too small for an engine; give at least %s",
+         SizeText(budget_bytes).c_str(), SizeText(needed_bytes).c_str());
+  }
+  const bool alone = models_.size() + (added ? 1 : 0) == 1;
+  fail(FLASHMEM_BUDGET_TOO_SMALL,
+       "budget %s is too small for %s%s: it needs at least %" PRIu64
+       " bytes, or %s (%s for activations, %s for pages, %s for staging, state and bookkeeping); "
+       "raise it, or compile with a smaller page size",
+       SizeText(budget_bytes).c_str(), (added ? added : largest)->name.c_str(),
+       alone ? "" : " beside the engine's other models", needed_bytes,
+       SizeText(needed_bytes, true).c_str(), SizeText(largest->arena_bytes).c_str(),
+       SizeText(largest->min_slot_bytes).c_str(),
+       SizeText(needed_bytes - largest->arena_bytes - largest->min_slot_bytes).c_str());
+}
+
+// Drains until begun runs can finish in a budget that also holds `extra_bytes`.
+void Engine::drain_to_fit(Turn& turn, uint64_t budget_bytes, uint64_t extra_bytes) {
+  turn.drain_until([&] {
+    const uint64_t begun_bytes = runs_.begun_bytes();
+    return begun_bytes == 0 || fixed_bytes() + extra_bytes + begun_bytes <= budget_bytes;
+  });
+}
+
+void Engine::set_budget(uint64_t budget_bytes) {
+  refuse_inside_run();
+  const uint64_t limit_bytes = as_limit(budget_bytes);
+  const std::lock_guard resizing(resize_mutex_);
+  Lock lock(mutex_);
+  require_open(nullptr);
+  require_budget(limit_bytes, nullptr);
+  Turn turn(runs_, lock);
+  drain_to_fit(turn, limit_bytes, 0);
+  const uint64_t old_bytes = ledger_.budget_bytes();
+  if (limit_bytes < old_bytes) machine_->pager.make_room(lock, old_bytes - limit_bytes);
+  ledger_.set_budget(limit_bytes);
+  if (own_charge_.size_bytes() < kEngineBytes) {
+    own_charge_ = Charge();
+    own_charge_ = Charge(ledger_, kEngineBytes);
+  }
+  turn.give_up();
+  if (limit_bytes < old_bytes) return_free_heap(lock);
+}
+
+void Engine::trim() {
+  refuse_inside_run();
+  const std::lock_guard resizing(resize_mutex_);
+  Lock lock(mutex_);
+  require_open(nullptr);
+  Turn turn(runs_, lock);
+  machine_->pager.make_room(lock, kNoBudget);
+  turn.give_up();
+  return_free_heap(lock);
+}
+
+// As much of `wanted_bytes` as evicting can free.
+Charge Engine::set_aside(Lock& lock, uint64_t wanted_bytes) {
+  machine_->pager.make_room(lock, wanted_bytes);
+  return {ledger_, std::min(wanted_bytes, ledger_.free_bytes()), 0};
+}
+
+std::shared_ptr<Model> Engine::load(const flashmem_source& where) {
+  refuse_inside_run();
+  const Clock::time_point start = Clock::now();
+  std::unique_ptr<Source> source = Source::open(where);
+  const Header header = read_header(*source);
+  const uint64_t decoding_bytes = kBinaryScratchBytes + kDecodingFactor * header.program_bytes;
+  const uint64_t building_bytes = kBinaryScratchBytes + header.program_bytes;
+
+  const std::lock_guard resizing(resize_mutex_);
+  Lock lock(mutex_);
+  require_open(nullptr);
+  const uint64_t budget_bytes = ledger_.budget_bytes();
+  Pager& pager = machine_->pager;
+  Device& device = *machine_->device;
+  Turn turn(runs_, lock);
+  drain_to_fit(turn, budget_bytes, decoding_bytes);
+  Charge scratch = set_aside(lock, decoding_bytes);
+
+  std::string program_bytes;
+  std::shared_ptr<Model> model;
+  {
+    const Unlocked unlocked(lock);
+    program_bytes = read_program_bytes(*source, header);
+    model = std::make_shared<Model>(program_bytes, header, std::move(source));
+  }
+  const Package& package = model->package;
+  require_budget(budget_bytes, &package);
+  check_limits(package, device, machine_->route);
+  scratch.use(package.bookkeeping_bytes + program_bytes.size());
+  drain_to_fit(turn, budget_bytes, package.fixed_bytes() + building_bytes);
+
+  scratch = Charge();
+  pager.make_room(lock, package.fixed_bytes() + building_bytes);
+  model->charge = Charge(ledger_, package.fixed_bytes());
+  scratch = set_aside(lock, building_bytes);
+  scratch.use(program_bytes.size());
+  model->allotment.plan_streaming(kNoBudget, machine_->streamer.readers());
+  model->comfortable_bytes = model->allotment.total_bytes();
+  const bool others_can_run = pager.room_bytes() >= min_working_bytes();
+  models_.push_back(model);
+  try {
+    const uint64_t state_bytes = package.program.state_bytes;
+    if (state_bytes != 0) model->state = device.make_buffer(state_bytes, Use::kReadWrite);
+    machine_->executor.clear_state(*model);
+    // The first reads overlap the kernels' build.
+    if (models_.size() == 1 && pager.plan_first(lock, *model, scratch.size_bytes())) {
+      pager.warm(*model, package.program.entries.front());
+    }
+    if (others_can_run) turn.give_up();
+    const Unlocked unlocked(lock);
+    Kernels kernels = build_kernels(package, program_bytes, device, cache_dir_, scratch);
+    model->functions = std::move(kernels.functions);
+    model->stats.kernels_compiled = kernels.compiled;
+    std::string().swap(program_bytes);
+    scratch = Charge();
+  } catch (...) {
+    turn.take();
+    unload(lock, *model);
+    throw;
+  }
+  model->stats.load_ms = ms_since(start);
+  return model;
+}
+
+void Engine::set_pipeline(std::vector<Model*> models) {
+  const Lock lock(mutex_);
+  require_open(nullptr);
+  for (const Model* model : models) require_open(model);
+  runs_.set_pipeline(std::move(models));
+}
+
+void Engine::prefetch(Model& model) {
+  Lock lock(mutex_);
+  require_open(&model);
+  std::optional<Turn> turn;
+  if (runs_.empty()) turn.emplace(runs_, lock);
+  require_open(&model);
+  if (!runs_.empty()) {
+    runs_.hint(model);
+    return;
+  }
+  Pager& pager = machine_->pager;
+  std::optional<Arena> arena;
+  runs_.mark_expected(model);
+  pager.arrange(lock, model, arena, false);
+  pager.recycle(arena);
+  pager.warm(model, model.package.program.entries[model.last_entry]);
+}
+
+void Engine::reset_state(Model& model) {
+  refuse_inside_run();
+  Lock lock(mutex_);
+  Turn turn(runs_, lock);
+  turn.drain_until([&] { return !runs_.has_begun(model); });
+  require_open(&model);
+  machine_->executor.clear_state(model);
+}
+
+void Engine::run(Model& model, const flashmem_run_options& options,
+                 std::vector<flashmem_span>* spans) {
+  refuse_inside_run();
+  check_arguments(model.package, options);
+  Run run;
+  Lock lock(mutex_);
+  require_open(&model);
+  runs_.run(lock, model, options, run, spans);
+  close_deferred(lock, run);
+  throw_outcome(run);
+}
+
+void Engine::submit(Model& model, const flashmem_run_options& options, Run& run) {
+  check_arguments(model.package, options);
+  const Lock lock(mutex_);
+  require_open(&model);
+  runs_.submit(model, options, run);
+}
+
+bool Engine::is_queued(const Run& run) {
+  const Lock lock(mutex_);
+  return run.queued;
+}
+
+void Engine::wait(Run& run) {
+  Lock lock(mutex_);
+  runs_.wait(lock, run);
+  throw_outcome(run);
+}
+
+void Engine::cancel(Run& run, bool and_wait) {
+  Lock lock(mutex_);
+  runs_.stop(run, FLASHMEM_CANCELLED);
+  if (and_wait) runs_.wait(lock, run);
+}
+
+flashmem_engine_stats Engine::stats() {
+  const Lock lock(mutex_);
+  const Ledger::Totals totals = ledger_.totals();
+  flashmem_engine_stats stats = stats_;
+  runs_.report(stats);
+  stats.budget_bytes = totals.budget_bytes == kNoBudget ? 0 : totals.budget_bytes;
+  stats.used_bytes = totals.used_bytes;
+  stats.peak_bytes = totals.peak_bytes;
+  stats.models = models_.size();
+  if (machine_) {
+    stats.bytes_read = machine_->streamer.bytes_read();
+    stats.bytes_mapped = machine_->streamer.bytes_mapped();
+  }
+  return stats;
+}
+
+flashmem_model_stats Engine::stats(const Model& model) {
+  const Lock lock(mutex_);
+  flashmem_model_stats stats = model.stats;
+  stats.peak_bytes = ledger_.totals().peak_bytes;
+  stats.kept_bytes = model.kept_bytes;
+  return stats;
+}
+
+}  // namespace flashmem

@@ -1,0 +1,75 @@
+// One device, one budget, any number of models, and the queue of their runs.
+#pragma once
+
+#include "engine/run_queue.h"
+
+namespace flashmem {
+
+// Every public method is safe from any thread.
+class Engine {
+ public:
+  explicit Engine(const flashmem_engine_options& options);
+  ~Engine();
+
+  void close() noexcept;
+  const flashmem_device_info& device_info() const { return device_info_; }
+  flashmem_engine_stats stats();
+  void set_budget(uint64_t budget_bytes);
+  void trim();
+  void set_pipeline(std::vector<Model*> models);
+
+  std::shared_ptr<Model> load(const flashmem_source& where);
+  void close(Model& model) noexcept;
+  flashmem_model_stats stats(const Model& model);
+  void prefetch(Model& model);
+  void reset_state(Model& model);
+
+  // With `spans`, the run is traced into it.
+  void run(Model& model, const flashmem_run_options& options,
+           std::vector<flashmem_span>* spans = nullptr);
+  // The run must not be queued already, and must live until it has ended.
+  void submit(Model& model, const flashmem_run_options& options, Run& run);
+  bool is_queued(const Run& run);
+  // Throws the run's failure, if any.
+  void wait(Run& run);
+  void cancel(Run& run, bool and_wait);
+
+ private:
+  using Turn = RunQueue::Turn;
+
+  // Everything that touches the device, so that closing can free it while handles live on.
+  struct Machine {
+    Machine(Engine& engine, const flashmem_engine_options& options);
+    std::unique_ptr<Device> device;
+    Route route;
+    Streamer streamer;
+    Pager pager;
+    Executor executor;
+  };
+
+  void refuse_inside_run();
+  void require_open(const Model* model) const;
+  uint64_t fixed_bytes() const;
+  uint64_t min_working_bytes() const;
+  void require_budget(uint64_t budget_bytes, const Package* added) const;
+  void drain_to_fit(Turn& turn, uint64_t budget_bytes, uint64_t extra_bytes);
+  Charge set_aside(Lock& lock, uint64_t wanted_bytes);
+  void close_deferred(Lock& lock, const Run& run);
+  void unload(Lock& lock, Model& model);
+
+  const std::string cache_dir_;
+  flashmem_device_info device_info_{};
+  Ledger ledger_;
+  Charge own_charge_;
+
+  std::mutex resize_mutex_;  // Lets one load, set_budget or close at a time decide. Taken first.
+  std::mutex mutex_;         // Guards every field below.
+  std::condition_variable progress_;  // Wakes the thread that has the turn.
+  Models models_;
+  RunQueue runs_{mutex_, progress_, models_};
+  bool closed_ = false;
+  flashmem_engine_stats stats_{};  // What outlives the machine.
+  std::unique_ptr<Machine> machine_;
+};
+
+}  // namespace flashmem

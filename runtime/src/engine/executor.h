@@ -1,0 +1,99 @@
+// Walks a run's steps. Before each launch, the prefetch hook gives later visits their slots, and
+// finds the uploads that the launch must wait for.
+#pragma once
+
+#include "engine/run.h"
+#include "memory/pager.h"
+
+namespace flashmem {
+
+// The executor's view of the queue of runs. Called with the engine's mutex held.
+class Scheduler {
+ public:
+  struct Successor {
+    Model* model = nullptr;
+    size_t entry = 0;
+  };
+
+  // True if the run must give up the turn.
+  virtual bool must_yield(Run& running) = 0;
+  // What is likely to run after it, if anything.
+  virtual Successor successor(const Run& running) = 0;
+
+ protected:
+  ~Scheduler() = default;
+};
+
+// The most work that may be queued on the device, which is what an urgent run must wait out.
+struct Window {
+  uint64_t launches;
+  uint64_t flops;
+};
+
+// Everything here belongs to the thread that has the turn.
+class Executor {
+ public:
+  Executor(Device& device, Pager& pager, Streamer& streamer, Scheduler& scheduler,
+           std::condition_variable& progress, Window window);
+
+  // Runs until the outputs are copied (true), or the run must yield or stop (false). Whether it
+  // returns or throws, the compute queue is then empty and no slot is pinned.
+  bool advance(Lock& lock, Run& run);
+
+  void clear_state(const Model& model) const;
+
+ private:
+  // The position in a stretch: the steps from where a turn begins or a jump lands, to the next
+  // jump.
+  struct Stretch {
+    size_t next_arrival = 0;    // Into the visits.
+    size_t end_visit = 0;       // The first that lies beyond the jump.
+    size_t next_departure = 0;  // Into the departures.
+    bool is_last = false;       // No jump ends it, so nothing more will be read for this run.
+    bool all_acquired = false;
+    size_t next_gate = 0;  // The earliest that holds a visit back, or 0.
+  };
+
+  // The position in one run, for the length of one turn.
+  struct Cursor {
+    Run& run;
+    Model& model;
+    const Entry& entry;
+    const Values values;
+    Stretch stretch{};
+    Model* warmed = nullptr;
+    bool can_warm = false;
+    uint64_t uploads = 0;       // The transfer queue's value that the next launch waits for.
+    size_t launches = 0;        // In this turn.
+    bool has_launched = false;  // Since the last jump backwards.
+    Window queued{};            // Since the last checkpoint.
+    uint64_t checkpoint = 0;
+  };
+
+  bool walk(Lock& lock, Cursor& cursor);
+  // False if the run must yield or stop.
+  bool take_step(Lock& lock, Cursor& cursor);
+  void read_back(Lock& lock, Cursor& cursor, const Step& step);
+  bool jump(Lock& lock, Cursor& cursor, const Step& step);
+  // No visit before `first_visit` is still to end.
+  void begin_stretch(Cursor& cursor, size_t first_visit);
+  bool may_continue(Lock& lock, Cursor& cursor);
+  // `last_launch` is the value of the launch just queued, if it signals.
+  void acquire_ahead(Cursor& cursor, uint64_t last_launch = 0);
+  void warm_successor(Cursor& cursor, bool slots_freed);
+  bool await_arrivals(Lock& lock, Cursor& cursor);
+  void launch(Lock& lock, Cursor& cursor);
+  void bind_arguments(const Cursor& cursor, const Launch& launch);
+  void leave(Lock& lock, const Cursor& cursor, bool drained);
+
+  Device& device_;
+  Queue& queue_;
+  Pager& pager_;
+  Streamer& streamer_;
+  Scheduler& scheduler_;
+  std::condition_variable& progress_;
+  const Window window_;
+  Dispatch dispatch_;  // Kept for the room in its lists.
+};
+
+}  // namespace flashmem

@@ -1,0 +1,183 @@
+#include "engine/transfers.h"
+
+#include <sys/mman.h>
+
+#include "base/checksum.h"
+
+namespace flashmem {
+namespace {
+
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from Linux 5.14.
+constexpr uint64_t kPopulatedBytes = 2 << 20;
+
+uint64_t count_pieces(uint64_t total, uint64_t per_piece) {
+  return (total + per_piece - 1) / per_piece;
+}
+
+class RowReader final : public Job {
+ public:
+  RowReader(const Run& run, const Lookup& lookup, Queue& queue, uint64_t room_bytes)
+      : run_(run),
+        lookup_(lookup),
+        table_(run.model->package.program.tables[lookup.table]),
+        indices_(run.entry->inputs[lookup.input]),
+        queue_(queue),
+        rows_(count_rows(run.model->package.program, *run.entry, lookup, run.options)),
+        rows_per_piece_(std::min(room_bytes / table_.row_bytes, kRowsPerPiece)) {}
+
+  size_t pieces() const { return count_pieces(rows_, rows_per_piece_); }
+
+  // Each row's checksum lands where the next row goes, and the last one in the chunk's spare block.
+  uint64_t run(size_t piece, Staging& staging, size_t lane) override {
+    const Clock::time_point start = Clock::now();
+    const Source& source = *run_.model->source;
+    const uint64_t first = piece * rows_per_piece_;
+    const uint64_t rows = std::min(rows_per_piece_, rows_ - first);
+    const uint64_t stored_bytes = table_.row_bytes + kRowChecksumBytes;
+    const auto row_at = [&](uint64_t i) {
+      return row_number(table_, indices_, run_.options.inputs[lookup_.input], first + i);
+    };
+    for (uint64_t i = 1; i < rows; ++i) {
+      source.expect(table_.file_offset + row_at(i) * stored_bytes, stored_bytes);
+    }
+    for (uint64_t i = 0; i < rows; ++i) {
+      const uint64_t row = row_at(i);
+      uint8_t* to = staging.data() + i * table_.row_bytes;
+      source.read(table_.file_offset + row * stored_bytes, stored_bytes, to);
+      if (checksum(to, table_.row_bytes, row) != load_unaligned<uint64_t>(to + table_.row_bytes)) {
+        fail_damaged(source.name(), "a table fails its checksum in row", row);
+      }
+    }
+    if (run_.trace) {
+      run_.trace->add(FLASHMEM_SPAN_ROWS, lane, lookup_.table, rows * stored_bytes, start);
+    }
+    const uint64_t offset = lookup_.arena_offset + first * table_.row_bytes;
+    staging.occupy(queue_, queue_.upload(run_.memory(), offset, rows * table_.row_bytes,
+                                         *staging.memory, staging.data(), 0));
+    queue_.flush();
+    return rows * stored_bytes;
+  }
+
+ private:
+  const Run& run_;
+  const Lookup& lookup_;
+  const Table& table_;
+  const Tensor& indices_;
+  Queue& queue_;
+  uint64_t rows_;
+  uint64_t rows_per_piece_;
+};
+
+// A driver copies to ordinary memory on one thread, and pays that memory's page faults there too.
+class OutputCopier final : public Job {
+ public:
+  OutputCopier(const Memory& arena, uint64_t offset, uint64_t size_bytes, void* to, Queue& queue,
+               uint64_t piece_bytes)
+      : arena_(arena),
+        offset_(offset),
+        size_bytes_(size_bytes),
+        to_(to),
+        queue_(queue),
+        piece_bytes_(piece_bytes) {}
+
+  size_t pieces() const { return count_pieces(size_bytes_, piece_bytes_); }
+
+  uint64_t run(size_t piece, Staging& staging, size_t /*lane*/) override {
+    const uint64_t offset = piece * piece_bytes_;
+    const uint64_t size_bytes = std::min(piece_bytes_, size_bytes_ - offset);
+    staging.occupy(queue_, queue_.download(arena_, offset_ + offset, size_bytes, *staging.memory,
+                                           staging.data()));
+    queue_.wait(staging.busy_until);
+    std::memcpy(static_cast<uint8_t*>(to_) + offset, staging.data(), size_bytes);
+    return 0;
+  }
+
+ private:
+  const Memory& arena_;
+  uint64_t offset_;
+  uint64_t size_bytes_;
+  void* to_;
+  Queue& queue_;
+  uint64_t piece_bytes_;
+};
+
+// What the run would write to an output's buffer if it ended now. A size that a step has yet to
+// set counts at its least, so the rest of a buffer that was made for the bounds stays untouched.
+uint64_t likely_bytes(Run& run, size_t output) {
+  const flashmem_buffer& buffer = run.options.outputs[output];
+  if (!buffer.data) return 0;
+  return std::min(buffer.size_bytes, run.values().clamped_bytes(run.entry->outputs[output]));
+}
+
+}  // namespace
+
+void copy_in(Lock& lock, const Run& run, Queue& queue) {
+  const Entry& entry = *run.entry;
+  const Unlocked unlocked(lock);
+  for (size_t i = 0; i < entry.inputs.size(); ++i) {
+    const uint64_t size_bytes = input_bytes(entry, run.options, i);
+    if (size_bytes == 0) continue;
+    queue.write(run.memory(), entry.inputs[i].arena_offset, size_bytes, run.options.inputs[i].data);
+  }
+}
+
+void look_up(Lock& lock, const Run& run, const Lookup& lookup, Queue& queue, Streamer& streamer) {
+  RowReader reader(run, lookup, queue, streamer.payload_bytes());
+  streamer.share(lock, reader, reader.pieces(), *run.model);
+}
+
+bool has_unready_outputs(Run& run) {
+  uint64_t total_bytes = 0;
+  for (size_t i = 0; i < run.entry->outputs.size(); ++i) total_bytes += likely_bytes(run, i);
+  return total_bytes > std::max(run.ready_output_bytes, kStagedOutputBytes);
+}
+
+void make_outputs_ready(Lock& lock, Run& run) {
+  uint64_t offset = run.ready_output_bytes;
+  size_t i = 0;
+  for (; offset >= likely_bytes(run, i); ++i) offset -= likely_bytes(run, i);
+  const uint64_t size_bytes = std::min(kPopulatedBytes, likely_bytes(run, i) - offset);
+  run.ready_output_bytes += size_bytes;
+  auto* start = static_cast<uint8_t*>(run.options.outputs[i].data);
+  const uint64_t lead = reinterpret_cast<uintptr_t>(start + offset) % getpagesize();
+  const Unlocked unlocked(lock);
+  madvise(start + offset - lead, lead + size_bytes, kPopulateWrite);  // A refusal only costs time.
+}
+
+void copy_out(Lock& lock, Run& run, Queue& queue, Streamer& streamer) {
+  const Entry& entry = *run.entry;
+  const flashmem_run_options& options = run.options;
+  const Values values = run.values();
+  std::vector<int32_t>& guard_values = run.model->read_back;
+  {
+    const Unlocked unlocked(lock);
+    for (size_t i = 0; i < entry.guards.size(); ++i) {
+      queue.read(run.memory(), entry.guards[i].arena_offset, sizeof(int32_t), &guard_values[i]);
+    }
+    for (size_t i = 0; options.output_shapes && i < entry.outputs.size(); ++i) {
+      values.output_bytes(entry.outputs[i], options.output_shapes[i]);
+    }
+    for (size_t i = 0; i < entry.outputs.size(); ++i) {
+      const Tensor& output = entry.outputs[i];
+      const uint64_t size_bytes = values.output_bytes(output);
+      require_room(output, options.outputs[i], size_bytes);
+      if (options.outputs[i].data && size_bytes != 0 && size_bytes <= kStagedOutputBytes) {
+        queue.read(run.memory(), output.arena_offset, size_bytes, options.outputs[i].data);
+      }
+    }
+    queue.finish();
+  }
+  for (size_t i = 0; i < entry.guards.size(); ++i) {
+    if (guard_values[i] != 0)
+      fail(FLASHMEM_INVALID_ARGUMENT, "%s", entry.guards[i].message.c_str());
+  }
+  for (size_t i = 0; i < entry.outputs.size(); ++i) {
+    const uint64_t size_bytes = values.output_bytes(entry.outputs[i]);
+    if (!options.outputs[i].data || size_bytes <= kStagedOutputBytes) continue;
+    OutputCopier copier(run.memory(), entry.outputs[i].arena_offset, size_bytes,
+                        options.outputs[i].data, queue, streamer.payload_bytes());
+    streamer.share(lock, copier, copier.pieces(), *run.model);
+  }
+}
+
+}  // namespace flashmem

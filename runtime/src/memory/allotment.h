@@ -1,0 +1,70 @@
+// How one model spends the room that it is given: staging chunks, streaming slots, kept pages.
+#pragma once
+
+#include "package/package.h"
+
+namespace flashmem {
+
+// Allocates only when constructed.
+class Allotment {
+ public:
+  // `plan` is verified against the package, and may change between calls to plan_streaming.
+  Allotment(const Package& package, const Plan& plan);
+
+  // Plans what streaming needs. `room_bytes`, which excludes the arena, is at least the package's
+  // min_stream_bytes. Every class is left either streaming or wholly kept. A planned package stops
+  // at the first step that does not fit, here and below, so more room only ever adds to an
+  // allotment.
+  void plan_streaming(uint64_t room_bytes, uint64_t readers);
+
+  // Then keeps pages, in keep order, while the total stays within `room_bytes`. Passes over pages
+  // for which `is_streaming(page)`, unless their whole class is kept.
+  template <typename Predicate>
+  void plan_keeping(uint64_t room_bytes, Predicate is_streaming) {
+    if (order_cut_short_) return;
+    const bool all_fit = staging_ * package_.staging_bytes + package_.all_page_bytes <= room_bytes;
+    for (const uint32_t page : plan_.keep_order) {
+      if (!all_fit && is_streaming(page)) continue;
+      if (!try_keep(page, room_bytes) && plan_.planned) return;
+    }
+  }
+
+  uint64_t total_bytes() const { return total_bytes_; }
+  uint64_t staging_chunks() const { return staging_; }
+  uint64_t slots(size_t slot_class) const {
+    return is_whole(slot_class) ? 0 : classes_[slot_class].slots;
+  }
+  bool keeps(uint32_t page) const {
+    return kept_[page] || is_whole(package_.program.pages[page].slot_class);
+  }
+
+ private:
+  struct Share {
+    uint64_t slots;
+    uint64_t unkept_bytes;
+  };
+
+  // True if the class's remaining pages cost no more than the slots that would stream them.
+  bool is_whole(size_t slot_class) const {
+    const Share& share = classes_[slot_class];
+    return share.unkept_bytes <= share.slots * package_.classes[slot_class].slot_bytes;
+  }
+  uint64_t cost(size_t slot_class, const Share& share) const {
+    return std::min(share.unkept_bytes, share.slots * package_.classes[slot_class].slot_bytes);
+  }
+  void follow_stream_order(uint64_t room_bytes, uint64_t readers);
+  void add_staging(uint64_t up_to, uint64_t room_bytes);
+  void add_slots(uint64_t extra_per_class, uint64_t room_bytes);
+  bool try_keep(uint32_t page, uint64_t room_bytes);
+
+  const Package& package_;
+  const Plan& plan_;
+  std::vector<Share> classes_;
+  std::vector<bool> kept_;
+  uint64_t staging_ = 0;
+  uint64_t lookahead_bytes_ = 0;
+  uint64_t total_bytes_ = 0;
+  bool order_cut_short_ = false;
+};
+
+}  // namespace flashmem

@@ -1,0 +1,116 @@
+// The records that an engine keeps of its slots, arenas and models.
+//
+// "The turn" is the right to use the compute queue and to rearrange memory; one thread has it at a
+// time (see engine/run_queue.h). A field marked "turn" is written with both the turn and the
+// engine's mutex.
+#pragma once
+
+#include <exception>
+#include <memory>
+
+#include "device/device.h"
+#include "memory/allotment.h"
+#include "memory/ledger.h"
+
+namespace flashmem {
+
+struct Model;
+
+// A buffer or image that holds one page. A kept slot has a class of its own, of its page's size,
+// and never holds another page.
+struct Slot {
+  static constexpr uint32_t kNoClass = UINT32_MAX;
+
+  Slot(Ledger& ledger, const SlotClass& own_class, bool is_kept)
+      : charge(ledger, slot_cost(own_class.size_bytes)), slot_class(own_class), kept(is_kept) {}
+  bool loading() const { return queued || readers != 0; }
+
+  const Charge charge;
+  const SlotClass slot_class;
+  const bool kept;
+
+  // Turn. The page changes only while the slot is not loading.
+  bool warm = false;  // Read ahead for a run that has not begun.
+  Model* model = nullptr;
+  uint32_t page = 0;
+  uint32_t serves = kNoClass;  // The running model's class that streams through this slot.
+  uint32_t pins = 0;           // Visits of the running run that hold it.
+  uint64_t last_used = 0;
+
+  // Guarded by the engine's mutex.
+  bool queued = false;  // Some chunks have no reader yet.
+  bool cancelled = false;
+  uint32_t readers = 0;
+  uint32_t next_chunk = 0;
+  uint64_t needed_at = 0;
+  Slot* next_queued = nullptr;
+  std::exception_ptr error;
+  uint64_t released = 0;  // The compute queue is done with the previous page at this value.
+  uint64_t ready = 0;     // The transfer queue has made the uploads so far at this value.
+
+  // This belongs to the readers while the slot is loading, and otherwise to the turn.
+  std::mutex creation;  // Among readers, guards `memory`.
+  std::unique_ptr<Memory> memory;
+};
+static_assert(sizeof(Slot) + kMemoryRecordBytes + 40 <= kSlotRecordBytes,
+              "a list node's links and malloc add 40 bytes");
+
+// What a run holds from its first turn to its end.
+struct Arena {
+  Charge charge;
+  uint64_t buffer_bytes;
+  std::unique_ptr<Memory> memory;
+  std::vector<SlotClass> scratch_classes;
+  std::vector<std::unique_ptr<Memory>> scratch;
+  std::vector<int64_t> values;  // Its variables and terms.
+
+  uint64_t size_bytes() const { return charge.size_bytes(); }
+  bool suits(const Package& package) const {
+    return buffer_bytes >= package.buffer_bytes && values.size() >= package.value_count &&
+           scratch_classes == package.program.scratch;
+  }
+};
+
+struct Model {
+  Model(std::string_view program_bytes, const Header& header, std::unique_ptr<Source> from)
+      : package(program_bytes, header, from->name()),
+        source(std::move(from)),
+        allotment(package, package.program.plan),
+        slots(package.program.pages.size()),
+        kept_slots(slots.size()),
+        classes(package.classes.size()),
+        read_back(package.read_back_count) {}
+
+  struct ClassUse {
+    uint64_t slots = 0;     // Streaming slots that exist for it.
+    size_t next_visit = 0;  // Its visits before this one have slots.
+  };
+
+  const Package package;
+
+  // Set by the load, and freed by the close.
+  Charge charge;
+  std::unique_ptr<Source> source;
+  std::vector<std::unique_ptr<Function>> functions;  // By kernel.
+  std::unique_ptr<Memory> state;
+  uint64_t comfortable_bytes = 0;  // Staging and slots beyond which streaming gains nothing.
+
+  // Turn.
+  Allotment allotment;
+  std::vector<Slot*> slots;  // By page: where it is, or is arriving.
+  std::vector<std::unique_ptr<Slot>> kept_slots;
+  std::vector<ClassUse> classes;
+  std::vector<int32_t> read_back;  // Receives guards too.
+  uint64_t kept_bytes = 0;
+  uint64_t last_used = 0;
+  size_t last_entry = 0;
+  int64_t priority = 0;   // Of its latest run.
+  bool expected = false;  // It has a run queued, or is in the running model's pipeline.
+
+  // Guarded by the engine's mutex.
+  bool closed = false;
+  uint64_t unreported_bytes = 0;  // Read since its last run ended.
+  flashmem_model_stats stats{};
+};
+
+}  // namespace flashmem

@@ -1,0 +1,141 @@
+// Reader threads and their staging: moves pages from a package to slots, a chunk at a time.
+//
+// On the copy route a chunk is read into staging, and the device copies it once the slot is free.
+// On the mapped route the reader waits for the slot, maps the chunk's part of it and reads there.
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <optional>
+#include <thread>
+
+#include "memory/model.h"
+#include "memory/route.h"
+#include "memory/trace.h"
+
+namespace flashmem {
+
+constexpr size_t kMaxReaders = kMaxStagingChunks / 2;
+
+// One chunk of pinned memory, used by one thread at a time.
+struct Staging {
+  Charge charge;
+  std::unique_ptr<HostMemory> memory;  // Made on first use.
+  Queue* busy_on = nullptr;            // The queue that last copied from or to it, if any,
+  uint64_t busy_until = 0;             // and that command's value.
+  uint64_t returned_at = 0;            // Guarded by the engine's mutex, like `taken`.
+  bool taken = false;
+
+  void occupy(Queue& queue, uint64_t value) {
+    busy_on = &queue;
+    busy_until = value;
+  }
+  void settle() noexcept {
+    if (Queue* queue = std::exchange(busy_on, nullptr)) queue->settle(busy_until);
+  }
+  uint8_t* data() const {
+    return memory->data() + (-reinterpret_cast<uintptr_t>(memory->data()) & (kBlockBytes - 1));
+  }
+};
+
+// Work other than pages that needs staging, in pieces that may run at the same time.
+class Job {
+ public:
+  // Called without the lock. Returns how many bytes of the package it read.
+  virtual uint64_t run(size_t piece, Staging& staging, size_t lane) = 0;
+
+ protected:
+  ~Job() = default;
+};
+
+// Methods are called with the engine's mutex held and, unless const, with the turn.
+class Streamer {
+ public:
+  // `progress` is notified when a page or a job completes.
+  Streamer(Device& device, const Route& route, Ledger& ledger, std::mutex& mutex,
+           std::condition_variable& progress, size_t readers, uint64_t bytes_per_second);
+  // Called without the mutex, once no slot is loading.
+  ~Streamer();
+
+  size_t readers() const { return readers_; }
+  uint64_t staging_chunks() const { return chunk_count_; }
+  uint64_t chunk_bytes() const { return chunk_bytes_; }
+  uint64_t staging_bytes() const { return chunk_count_ * chunk_bytes_; }
+  // What a job may use of a chunk.
+  uint64_t payload_bytes() const { return chunk_bytes_ - 2 * kBlockBytes; }
+  uint64_t bytes_read() const { return bytes_read_; }
+  uint64_t bytes_mapped() const { return bytes_mapped_; }
+
+  // Frees before it charges. Pages still loading must fit the new size.
+  void resize_staging(Lock& lock, uint64_t chunks, uint64_t chunk_bytes);
+  // Makes the chunks that no reader has needed yet, so that a later run does not.
+  void complete_staging();
+
+  // Starts loading the slot's page. Readers serve the lowest `needed_at` first.
+  void load(Slot& slot, uint64_t needed_at);
+  // Returns once no reader touches the slot. Its content is then undefined.
+  void cancel(Lock& lock, Slot& slot);
+
+  // Runs a job's pieces, ahead of any page, on the readers and on this thread.
+  void share(Lock& lock, Job& job, size_t pieces, Model& model);
+
+  // Null stops tracing. The transfer queue must be timing while there is a trace.
+  void set_trace(Lock& lock, Trace* trace);
+
+ private:
+  struct Batch {
+    Job& job;
+    Model& model;
+    size_t pieces;
+    size_t next = 0;
+    size_t active = 0;
+    std::exception_ptr error = nullptr;
+  };
+
+  void serve(size_t lane);
+  void stop();
+  Staging* find_staging();
+  void prepare(Staging& staging) const;
+  void give_back(Staging& staging);
+  void pause(Lock& lock);
+  void resume();
+  void dequeue(Slot& slot);
+  void run_piece(Lock& lock, Staging& staging, size_t lane);
+  void run_chunk(Lock& lock, Staging& staging, size_t lane);
+  Clock::time_point book_flash(Clock::time_point start, uint64_t size_bytes);
+  // Called without the lock.
+  bool account(const Slot& slot, uint64_t size_bytes, Clock::time_point start);
+  const Memory& memory_of(Slot& slot) const;
+
+  Device& device_;
+  const Route& route_;
+  Ledger& ledger_;
+  std::mutex& mutex_;
+  std::condition_variable& progress_;
+  const size_t readers_;
+  const uint64_t bytes_per_second_;
+
+  // Change only while paused, so that a thread with staging may read them.
+  Trace* trace_ = nullptr;
+  uint64_t chunk_count_ = 0;
+  uint64_t chunk_bytes_ = 0;
+
+  // Guarded by mutex_.
+  std::array<std::optional<Staging>, 2 * kMaxReaders> staging_;
+  Slot* first_queued_ = nullptr;
+  Slot* last_queued_ = nullptr;
+  Batch* batch_ = nullptr;
+  size_t taken_ = 0;
+  uint64_t returns_ = 0;
+  uint64_t bytes_read_ = 0;
+  uint64_t bytes_mapped_ = 0;
+  Clock::time_point flash_free_at_;
+  bool paused_ = false;
+  bool stopping_ = false;
+  std::condition_variable work_;
+  std::condition_variable cancelled_;
+
+  std::array<std::thread, kMaxReaders> threads_;
+};
+
+}  // namespace flashmem

@@ -1,0 +1,81 @@
+// A verified program, and what it needs from a budget. Safe from any thread; involves no device.
+#pragma once
+
+#include <algorithm>
+#include <mutex>
+
+#include "package/header.h"
+#include "package/terms.h"
+
+namespace flashmem {
+
+// Covers the engine's own structures and the touched part of its threads' stacks.
+constexpr uint64_t kEngineBytes = 256 << 10;
+// Covers the host record of one slot.
+constexpr uint64_t kSlotRecordBytes = 256;
+// Outputs above this size leave through staging, in parallel.
+constexpr uint64_t kStagedOutputBytes = 1 << 20;
+// Table rows that one reader fetches at a time, if staging holds that many.
+constexpr uint64_t kRowsPerPiece = 16;
+
+constexpr uint64_t slot_cost(uint64_t size_bytes) { return size_bytes + kSlotRecordBytes; }
+
+struct ClassNeeds {
+  uint64_t min_slots = 0;   // The most pages in overlapping visits.
+  uint64_t slot_bytes = 0;  // The cost of one streaming slot.
+  uint64_t page_bytes = 0;  // The cost of keeping every page.
+};
+
+struct Package {
+  Package(std::string_view program_bytes, const Header& header, const char* source_name);
+  Package(const Package&) = delete;
+  Package& operator=(const Package&) = delete;
+
+  // Held from load to close.
+  uint64_t fixed_bytes() const { return bookkeeping_bytes + program.state_bytes; }
+  // The least that a run needs beside its arena.
+  uint64_t min_stream_bytes() const { return staging_bytes + min_slot_bytes; }
+  uint64_t min_run_bytes() const { return arena_bytes + min_stream_bytes(); }
+  // The program's bytes are gone before the first run, so the two share their room.
+  uint64_t min_working_bytes() const { return std::max(min_run_bytes(), load_bytes); }
+  uint64_t min_budget_bytes() const { return kEngineBytes + fixed_bytes() + min_working_bytes(); }
+  // The smallest budget that keeps every page, with any number of readers.
+  uint64_t resident_budget_bytes() const;
+
+  // An entry's inputs and then its outputs: at their bounds, and with each axis at its least.
+  const flashmem_tensor_info* tensors(size_t entry) const {
+    return tensors_.data() + first_tensor_[entry];
+  }
+  const flashmem_tensor_info* min_tensors(size_t entry) const {
+    return (min_tensors_.empty() ? tensors_ : min_tensors_).data() + first_tensor_[entry];
+  }
+
+  std::string name;
+  Program program;
+  std::vector<ClassNeeds> classes;
+  uint64_t bookkeeping_bytes = 0;  // This object, and a Model made from it.
+  uint64_t load_bytes = 0;
+  uint64_t arena_bytes = 0;    // The largest entry's, the scratch images and a run's values.
+  uint64_t buffer_bytes = 16;  // The part of that which is the arena's buffer. Never empty.
+  size_t value_count = 0;      // The most variables and terms of any entry.
+  size_t read_back_count = 0;  // The most int32 that a step or an entry's guards read at once.
+  uint64_t staging_bytes = 0;  // One staging chunk, with room to align a direct read.
+  uint64_t min_slot_bytes = 0;
+  uint64_t all_page_bytes = 0;
+  uint64_t pieces = 0;  // Jobs for the readers in a first run, at most.
+
+  // Room to check a run's arguments without allocating.
+  mutable std::mutex forecast_mutex;
+  mutable std::vector<Range> forecast;  // Guarded by forecast_mutex.
+
+ private:
+  void describe_tensors();
+  void describe_min_tensors();
+
+  std::vector<size_t> first_tensor_;  // By entry.
+  std::vector<flashmem_tensor_info> tensors_;
+  std::vector<flashmem_tensor_info> min_tensors_;  // Empty if no tensor varies.
+  std::vector<uint64_t> min_sizes_;
+};
+
+}  // namespace flashmem

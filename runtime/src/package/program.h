@@ -1,0 +1,210 @@
+// A package's program, as docs/format.md specifies it. Immutable once read, and verified by then.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/format.h"
+
+namespace flashmem {
+
+constexpr uint64_t kAlignmentBytes = 16 << 10;
+constexpr uint64_t kRowChecksumBytes = 8;
+constexpr uint64_t kMaxStagingChunks = 16;
+// In a stream order, this adds a staging chunk, and any other step a slot of the class before it.
+constexpr uint32_t kStagingStep = 0;
+
+enum class ArgumentKind : uint8_t { kScalar, kArena, kState, kPage, kInputScalar, kScratch, kTerm };
+enum class Origin : uint8_t { kShape, kValue, kStep };
+enum class Operation : uint8_t {
+  kConstant,
+  kVariable,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMin,
+  kMax,
+  kLess
+};
+enum class StepKind : uint8_t { kLaunches, kLookUp, kReadBack, kAssign, kJump, kRequire };
+
+struct Kernel {
+  std::string name;
+  uint64_t source_offset;  // Into the program's bytes, which are freed after the build.
+  uint64_t source_bytes;
+  uint32_t group_size;
+  uint64_t local_bytes;
+};
+
+// The format and size of a slot.
+struct SlotClass {
+  Format format;
+  uint32_t width_texels;
+  uint64_t size_bytes;
+
+  uint64_t row_bytes() const { return flashmem::row_bytes(format, width_texels); }
+  uint64_t rows() const { return size_bytes / row_bytes(); }
+  bool operator==(const SlotClass& other) const {
+    return format == other.format && width_texels == other.width_texels &&
+           size_bytes == other.size_bytes;
+  }
+};
+
+struct Page {
+  uint32_t slot_class;
+  uint64_t file_offset;
+  uint64_t size_bytes;
+  std::vector<uint64_t> checksums;
+};
+
+struct Table {
+  uint64_t file_offset;
+  uint64_t rows;
+  uint64_t row_bytes;
+};
+
+struct Variable {
+  std::string name;
+  int64_t low;
+  int64_t high;
+  Origin origin;
+  uint32_t input;
+  uint32_t axis;
+  std::string message;
+};
+
+struct Term {
+  Operation operation;
+  uint32_t b;
+  int64_t a;
+};
+
+struct Tensor {
+  std::string name;
+  std::string_view dtype;       // Of a literal, so it ends with a NUL.
+  std::vector<uint64_t> shape;  // With `sizes`, their bounds.
+  std::vector<uint32_t> sizes;  // A term for each axis, or none.
+  uint64_t arena_offset;
+  uint64_t element_bytes;
+  uint64_t size_bytes;  // With `sizes`, the most that both its bounds and the arena allow.
+
+  bool varies() const { return !sizes.empty(); }
+};
+
+struct Lookup {
+  uint32_t table;
+  uint32_t input;
+  uint64_t arena_offset;
+};
+
+struct Guard {
+  uint64_t arena_offset;
+  std::string message;
+};
+
+struct Visit {
+  uint32_t page;
+  uint32_t first_launch;
+  uint32_t last_launch;
+  uint32_t gate = 0;  // Its page is not uploaded until the launches before this one have run.
+};
+
+struct Argument {
+  ArgumentKind kind;
+  uint32_t value;
+};
+
+struct Launch {
+  uint32_t kernel;
+  uint32_t groups;
+  uint64_t flops;
+  uint32_t first_argument;  // Into the entry's arguments.
+  uint32_t argument_count;
+};
+
+// The terms that give a launch's figures at the live sizes.
+struct Live {
+  static constexpr uint32_t kFixed = UINT32_MAX;
+  uint32_t groups = kFixed;
+  uint32_t flops = kFixed;
+};
+
+struct Step {
+  static constexpr uint32_t kNoJump = UINT32_MAX;
+
+  StepKind kind;
+  uint32_t subject = 0;  // The lookup, the first variable, the step to jump to, or the message.
+  uint32_t term = 0;
+  uint32_t count = 0;  // Of launches, or of variables to read back.
+  uint64_t arena_offset = 0;
+  uint32_t first_launch = 0;   // How many launches the steps before it hold.
+  uint32_t horizon = kNoJump;  // The same count for the next jump, which may be this step.
+};
+
+struct Entry {
+  // An entry that stores no steps, as all of version 1, makes every lookup and then every launch.
+  size_t step_count() const { return steps.empty() ? lookups.size() + 1 : steps.size(); }
+  // Any number from step_count() on gives the end: no launches, after all the others.
+  Step step(size_t number) const {
+    const auto all = static_cast<uint32_t>(launches.size());
+    if (number >= step_count()) return {StepKind::kLaunches, 0, 0, 0, 0, all};
+    if (!steps.empty()) return steps[number];
+    if (number < lookups.size()) return {StepKind::kLookUp, static_cast<uint32_t>(number)};
+    return {StepKind::kLaunches, 0, 0, all};
+  }
+  size_t value_count() const { return variables.size() + terms.size(); }
+
+  std::string name;
+  uint64_t arena_bytes;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  std::vector<Lookup> lookups;
+  std::vector<Guard> guards;
+  std::vector<Visit> visits;
+  std::vector<Launch> launches;
+  std::vector<Argument> arguments;
+  std::vector<uint32_t> departures;  // Visit numbers, sorted by last launch.
+  std::vector<Live> live;            // By launch, or empty if all are fixed.
+  std::vector<Variable> variables;
+  std::vector<Term> terms;
+  std::vector<Step> steps;
+  std::vector<std::string> messages;  // Of the steps that require something.
+};
+
+// Its gates are in the visits.
+struct Plan {
+  uint64_t lookahead_bytes;
+  std::vector<uint32_t> keep_order;
+  bool planned;  // The stream order, and not the lookahead, says how to spend a budget.
+  std::vector<uint32_t> stream_order;
+};
+
+struct Program {
+  std::string target;
+  uint64_t weight_bytes;
+  uint64_t chunk_bytes;
+  uint64_t state_bytes;
+  uint64_t prelude_offset;
+  uint64_t prelude_bytes;
+  std::vector<Kernel> kernels;
+  std::vector<SlotClass> slot_classes;
+  std::vector<Page> pages;
+  std::vector<Table> tables;
+  std::vector<Entry> entries;
+  Plan plan;
+  std::vector<SlotClass> scratch;
+  bool half_arithmetic;
+  // What the budget is charged for all of the above. It is the same under every plan.
+  uint64_t heap_bytes;
+};
+
+// Checks each number's own range. `name` is for messages.
+Program decode(std::string_view bytes, uint64_t version, const char* name);
+// Checks every relation between the records. Pages and tables must end by `data_end`.
+void verify(const Program& program, uint64_t data_end, const char* name);
+[[noreturn]] void fail_damaged(const char* name, const char* what, uint64_t value);
+
+}  // namespace flashmem

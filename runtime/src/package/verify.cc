@@ -1,0 +1,266 @@
+// After verify() returns, every index and range in a program can be used without a check.
+#include <algorithm>
+
+#include "package/program.h"
+
+namespace flashmem {
+namespace {
+
+bool fits(uint64_t offset, uint64_t count, uint64_t item_bytes, uint64_t limit) {
+  return offset <= limit && count <= (limit - offset) / item_bytes;
+}
+
+bool is_one_integer(const Tensor& tensor) {
+  return !tensor.varies() && tensor.size_bytes == tensor.element_bytes && tensor.dtype[0] != 'f';
+}
+
+class Verifier {
+ public:
+  Verifier(const Program& program, uint64_t data_end, const char* name)
+      : program_(program), data_end_(data_end), name_(name) {}
+
+  void run() const {
+    require(program_.chunk_bytes != 0 && program_.chunk_bytes % kAlignmentBytes == 0,
+            "the chunk size cannot be", program_.chunk_bytes);
+    check_kernels();
+    for (const SlotClass& slot_class : program_.slot_classes) check_class(slot_class);
+    for (const Page& page : program_.pages) check_page(page);
+    for (const Table& table : program_.tables) {
+      require(table.row_bytes != 0 &&
+                  in_file(table.file_offset, table.rows, table.row_bytes + kRowChecksumBytes),
+              "a table does not fit at offset", table.file_offset);
+    }
+    require(!program_.entries.empty(), "the number of entries is", 0);
+    std::vector<uint64_t> free_from(program_.pages.size());
+    for (const Entry& entry : program_.entries) {
+      check_values(entry);
+      check_arena(entry);
+      for (const Step& step : entry.steps) check_step(entry, step);
+      check_visits(entry, free_from);
+      check_stretches(entry);
+      for (size_t launch = 0; launch < entry.launches.size(); ++launch) check_launch(entry, launch);
+    }
+    check_keep_order();
+    for (const uint32_t step : program_.plan.stream_order) {
+      require(step <= program_.slot_classes.size(), "the stream order cannot have step", step);
+    }
+    for (const SlotClass& slot_class : program_.scratch) {
+      require(slot_class.format != Format::kBuffer, "a scratch image is a buffer of",
+              slot_class.size_bytes);
+    }
+  }
+
+ private:
+  void require(bool holds, const char* what, uint64_t value) const {
+    if (!holds) fail_damaged(name_, what, value);
+  }
+
+  bool in_file(uint64_t offset, uint64_t count, uint64_t item_bytes) const {
+    return offset >= kAlignmentBytes && offset % kAlignmentBytes == 0 &&
+           fits(offset, count, item_bytes, data_end_);
+  }
+
+  void check_kernels() const {
+    std::vector<std::string_view> names;
+    names.reserve(program_.kernels.size());
+    for (const Kernel& kernel : program_.kernels) {
+      require(!kernel.name.empty() && kernel.source_bytes != 0 && kernel.group_size != 0,
+              "a name, source or group size is missing from kernel", names.size());
+      names.emplace_back(kernel.name);
+    }
+    std::sort(names.begin(), names.end());
+    require(std::adjacent_find(names.begin(), names.end()) == names.end(),
+            "a name repeats among its kernels, which number", names.size());
+  }
+
+  void check_class(const SlotClass& slot_class) const {
+    require((slot_class.format == Format::kBuffer) == (slot_class.width_texels == 0) &&
+                program_.chunk_bytes % slot_class.row_bytes() == 0,
+            "a slot class cannot have width", slot_class.width_texels);
+    require(slot_class.size_bytes != 0 && slot_class.size_bytes % slot_class.row_bytes() == 0,
+            "a slot class cannot have capacity", slot_class.size_bytes);
+  }
+
+  void check_page(const Page& page) const {
+    require(page.slot_class < program_.slot_classes.size(), "there is no slot class",
+            page.slot_class);
+    const SlotClass& slot_class = program_.slot_classes[page.slot_class];
+    require(page.size_bytes != 0 && page.size_bytes <= slot_class.size_bytes &&
+                page.size_bytes % slot_class.row_bytes() == 0,
+            "a page does not suit its class with size", page.size_bytes);
+    require(in_file(page.file_offset, page.size_bytes, 1), "a page does not fit at offset",
+            page.file_offset);
+    require(page.checksums.size() == (page.size_bytes - 1) / program_.chunk_bytes + 1,
+            "a page's checksums cannot number", page.checksums.size());
+  }
+
+  void require_term(const Entry& entry, uint32_t term) const {
+    require(term < entry.terms.size(), "there is no term", term);
+  }
+
+  void check_values(const Entry& entry) const {
+    for (size_t i = 0; i < entry.variables.size(); ++i) {
+      const Variable& variable = entry.variables[i];
+      require(variable.low <= variable.high, "no value is in the range of variable", i);
+      if (variable.origin == Origin::kStep) continue;
+      require(variable.input < entry.inputs.size(), "there is no input", variable.input);
+      const Tensor& input = entry.inputs[variable.input];
+      require(variable.origin == Origin::kShape ? variable.axis < input.shape.size()
+                                                : is_one_integer(input),
+              "an input has no size or value for variable", i);
+    }
+    for (size_t i = 0; i < entry.terms.size(); ++i) {
+      const Term& term = entry.terms[i];
+      const auto a = static_cast<uint64_t>(term.a);
+      if (term.operation == Operation::kVariable) {
+        require(a < entry.variables.size(), "there is no variable", a);
+      } else if (term.operation != Operation::kConstant) {
+        require(a < i && term.b < i, "an operand is not earlier than term", i);
+      }
+    }
+    for (const Live& live : entry.live) {
+      if (live.groups == Live::kFixed) continue;
+      require_term(entry, live.groups);
+      require_term(entry, live.flops);
+    }
+  }
+
+  void require_settable(const Entry& entry, uint32_t first, uint32_t count) const {
+    require(fits(first, count, 1, entry.variables.size()), "a step runs out of variables from",
+            first);
+    for (uint32_t i = first; i < first + count; ++i) {
+      require(entry.variables[i].origin == Origin::kStep, "a step cannot set variable", i);
+    }
+  }
+
+  void check_step(const Entry& entry, const Step& step) const {
+    switch (step.kind) {
+      case StepKind::kLaunches:
+        break;
+      case StepKind::kLookUp:
+        require(step.subject < entry.lookups.size(), "there is no lookup", step.subject);
+        break;
+      case StepKind::kReadBack:
+        require_settable(entry, step.subject, step.count);
+        require(step.count != 0 &&
+                    fits(step.arena_offset, step.count, sizeof(int32_t), entry.arena_bytes),
+                "a read-back is empty or leaves the arena from offset", step.arena_offset);
+        break;
+      case StepKind::kAssign:
+        require_settable(entry, step.subject, 1);
+        require_term(entry, step.term);
+        break;
+      case StepKind::kJump:
+        require(step.subject <= entry.steps.size(), "there is no step", step.subject);
+        require_term(entry, step.term);
+        break;
+      case StepKind::kRequire:
+        require_term(entry, step.term);
+        break;
+    }
+  }
+
+  // So that no page is pinned when a run jumps, and none is missing where it lands.
+  void check_stretches(const Entry& entry) const {
+    std::vector<uint32_t> cuts;
+    for (const Step& step : entry.steps) {
+      if (step.kind != StepKind::kJump) continue;
+      cuts.insert(cuts.end(), {step.first_launch, entry.step(step.subject).first_launch});
+    }
+    std::sort(cuts.begin(), cuts.end());
+    for (const Visit& visit : entry.visits) {
+      const auto cut = std::upper_bound(cuts.begin(), cuts.end(), visit.first_launch);
+      require(cut == cuts.end() || *cut > visit.last_launch,
+              "a visit spans a jump or its target for page", visit.page);
+    }
+  }
+
+  void check_arena(const Entry& entry) const {
+    for (const auto* tensors : {&entry.inputs, &entry.outputs}) {
+      for (const Tensor& tensor : *tensors) {
+        require(fits(tensor.arena_offset, tensor.size_bytes, 1, entry.arena_bytes),
+                "a tensor leaves the arena from offset", tensor.arena_offset);
+        require(!tensor.varies() || tensor.sizes.size() == tensor.shape.size(),
+                "a tensor's sizes cannot number", tensor.sizes.size());
+        for (const uint32_t term : tensor.sizes) require_term(entry, term);
+      }
+    }
+    for (const Lookup& lookup : entry.lookups) {
+      require(lookup.table < program_.tables.size(), "there is no table", lookup.table);
+      require(lookup.input < entry.inputs.size(), "there is no input", lookup.input);
+      const Tensor& indices = entry.inputs[lookup.input];
+      require(indices.dtype == "int32" || indices.dtype == "int64",
+              "a lookup needs int32 or int64 in input", lookup.input);
+      const uint64_t rows = indices.varies() ? 0 : indices.size_bytes / indices.element_bytes;
+      require(fits(lookup.arena_offset, rows, program_.tables[lookup.table].row_bytes,
+                   entry.arena_bytes),
+              "a lookup leaves the arena from offset", lookup.arena_offset);
+    }
+    for (const Guard& guard : entry.guards) {
+      require(fits(guard.arena_offset, 1, sizeof(int32_t), entry.arena_bytes),
+              "a guard leaves the arena from offset", guard.arena_offset);
+    }
+  }
+
+  // `free_from` is all zeros before and after.
+  void check_visits(const Entry& entry, std::vector<uint64_t>& free_from) const {
+    uint32_t previous = 0;
+    for (const Visit& visit : entry.visits) {
+      require(visit.page < program_.pages.size(), "there is no page", visit.page);
+      require(previous <= visit.first_launch && visit.first_launch <= visit.last_launch &&
+                  visit.last_launch < entry.launches.size(),
+              "a visit is out of order or range for page", visit.page);
+      require(visit.gate <= visit.first_launch, "a gate opens too late for page", visit.page);
+      require(free_from[visit.page] <= visit.first_launch, "visits overlap for page", visit.page);
+      free_from[visit.page] = uint64_t{visit.last_launch} + 1;
+      previous = visit.first_launch;
+    }
+    for (const Visit& visit : entry.visits) free_from[visit.page] = 0;
+  }
+
+  void check_launch(const Entry& entry, size_t number) const {
+    const Launch& launch = entry.launches[number];
+    require(launch.kernel < program_.kernels.size(), "there is no kernel", launch.kernel);
+    require(launch.groups != 0, "there are no work groups in launch", number);
+    for (uint32_t i = 0; i < launch.argument_count; ++i) {
+      const auto [kind, value] = entry.arguments[launch.first_argument + i];
+      if (kind == ArgumentKind::kState) {
+        require(program_.state_bytes != 0, "there is no state for launch", number);
+      } else if (kind == ArgumentKind::kPage) {
+        require(value < entry.visits.size() && entry.visits[value].first_launch <= number &&
+                    number <= entry.visits[value].last_launch,
+                "a page is used outside its visit by launch", number);
+      } else if (kind == ArgumentKind::kScratch) {
+        require(value < program_.scratch.size(), "there is no scratch image", value);
+      } else if (kind == ArgumentKind::kTerm) {
+        require_term(entry, value);
+      } else if (kind == ArgumentKind::kInputScalar) {
+        require(value < entry.inputs.size() && is_one_integer(entry.inputs[value]) &&
+                    entry.inputs[value].dtype != "bool",
+                "a scalar is not a one-element integer input in launch", number);
+      }
+    }
+  }
+
+  void check_keep_order() const {
+    std::vector<bool> listed(program_.pages.size());
+    require(program_.plan.keep_order.size() == listed.size(), "the keep order cannot have length",
+            program_.plan.keep_order.size());
+    for (const uint32_t page : program_.plan.keep_order) {
+      require(page < listed.size() && !listed[page], "the keep order cannot list page", page);
+      listed[page] = true;
+    }
+  }
+
+  const Program& program_;
+  uint64_t data_end_;
+  const char* name_;
+};
+
+}  // namespace
+
+void verify(const Program& program, uint64_t data_end, const char* name) {
+  Verifier(program, data_end, name).run();
+}
+
+}  // namespace flashmem

@@ -6,7 +6,7 @@
 # Native code calls these.
 -keep class org.flashmem.FlashMemException { <init>(int, byte[]); }
 -keepclassmembers class org.flashmem.Request {
-  private void addTensor(boolean, byte[], byte[], long[], int, int);
+  private void addTensor(boolean, byte[], byte[], long[], long[], int, int, int);
 }
 
 # These fields keep native memory alive, whether or not anything reads them.

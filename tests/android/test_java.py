@@ -7,6 +7,7 @@ import pytest
 
 from flashmem_tvm.runtime.toolchain import library
 from tests.android.jvm import ANDROID, HERE, LIBRARY, Jvm, asset_options, call, measurements
+from tests.choosing_model import write_doubler
 from tests.runtime.builds import ROOT
 from tests.runtime.packages import write_accumulator, write_chain
 from tests.runtime.test_library import foreign_needs
@@ -43,6 +44,11 @@ def test_ten_thousand_runs_put_nothing_on_the_java_heap_and_returning_arrays_doe
     assert found["arrays"]["collections"] > 0
 
 
+def test_a_request_changes_its_sizes_on_every_run_and_makes_no_garbage(jvm, tmp_path):
+    found = measurements(jvm.run("Sizes", write_doubler(tmp_path / "m.fmem"), 2000))
+    assert {way: (x["bytes"], x["collections"]) for way, x in found.items()} == {"sizes": (0, 0)}
+
+
 def test_the_jni_library_exports_one_symbol_and_suits_16_kib_pages(jvm):
     path = jvm.folder / LIBRARY
     assert call("nm", "-D", "--defined-only", "-j", path).split() == ["JNI_OnLoad"]
@@ -52,7 +58,9 @@ def test_the_jni_library_exports_one_symbol_and_suits_16_kib_pages(jvm):
 
 
 def test_the_manifest_names_every_library_that_the_runtime_tries():
-    tried = set(re.findall(r'"(lib[\w-]+\.so)"', (ROOT / "runtime/src/device/opencl/api.cc").read_text()))
+    tried = set(
+        re.findall(r'"(lib[\w-]+\.so)"', (ROOT / "runtime/src/device/opencl/api.cc").read_text())
+    )
     manifest = ElementTree.parse(ANDROID / "flashmem/src/main/AndroidManifest.xml")
     name = "{http://schemas.android.com/apk/res/android}name"
     assert {use.get(name) for use in manifest.iter("uses-native-library")} == tried

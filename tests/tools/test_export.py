@@ -6,10 +6,12 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from flashmem_tvm import Error
 from flashmem_tvm.tools.export import export
+from tests.choosing_model import write_doubler
 from tests.runtime.packages import write_chain
 from tests.runtime.test_library import foreign_needs, output_of
 from tests.runtime.test_reading import cached_fraction, evict
@@ -60,6 +62,23 @@ def test_the_example_explains_a_mistake(exported, programs, arguments, message):
     command = [programs / "run", exported / "chain.fmem", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, message in done.stderr) == (1, True)
+
+
+def test_the_example_takes_an_inputs_sizes_and_prints_the_outputs(programs, tmp_path):
+    command = [programs / "run", write_doubler(tmp_path / "m.fmem"), "0"]
+
+    def run(*files):
+        return subprocess.run([*command, *files], capture_output=True, text=True, cwd=tmp_path)
+
+    for rows, suffix in ((9, ""), (4, "@4x3")):
+        (x := np.arange(rows * 3, dtype="float32").reshape(rows, 3)).tofile(tmp_path / "x")
+        assert f"output y: {2 * rows}x3\n" in run(f"x{suffix}", f"x{suffix}", "y").stdout
+        assert (tmp_path / "y").read_bytes() == np.tile(2 * x, (2, 1)).tobytes()
+    assert "input x: float32, 1..9x3\n" in run().stderr
+    mistakes = {"@5x3": "not its input's", "@4": "a size for each axis", "@10x3": "takes 1 to 9"}
+    for suffix, message in mistakes.items():
+        done = run(f"x{suffix}", f"x{suffix}", "y")
+        assert done.returncode == 1 and message in done.stderr
 
 
 def test_an_embedded_model_streams_from_its_librarys_file(exported, programs, large, tmp_path):

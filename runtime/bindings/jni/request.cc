@@ -1,6 +1,8 @@
 // The native half of org.flashmem.Request: its tensors' memory, and runs that touch no Java object.
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <memory>
@@ -38,7 +40,12 @@ class Pages {
 
   char* data() const { return static_cast<char*>(data_); }
   uint64_t size_bytes() const { return size_bytes_; }
-  void discard() const { madvise(data_, size_bytes_, MADV_DONTNEED); }
+  // All but the pages that hold the first `kept_bytes`.
+  void discard(uint64_t kept_bytes) const {
+    const auto page_bytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+    const uint64_t start = (kept_bytes + page_bytes - 1) / page_bytes * page_bytes;
+    if (start < size_bytes_) madvise(data() + start, size_bytes_ - start, MADV_DONTNEED);
+  }
 
  private:
   uint64_t size_bytes_;
@@ -47,14 +54,18 @@ class Pages {
 
 // The Java object's lock orders every call on it, except `run` and `await`, which come one at a
 // time, and which only `set_cancelled` and `set_priority` overlap.
+// Its pages hold every tensor's sizes, and then every tensor's values.
 struct Request {
   Request(flashmem_model* owner, size_t index)
       : model(owner),
         entry(get<flashmem_entry_info>(flashmem_package_get_entry, flashmem_model_package(owner),
                                        index)),
-        pages(total_bytes()) {
-    char* next = pages.data();
+        pages(total_bytes()),
+        taken_sizes(axes(entry.input_count)) {
+    char* next = pages.data() + shape_bytes();
     for (size_t i = 0; i < count(); ++i) {
+      std::copy_n(tensor(i).shape, tensor(i).rank, sizes() + axes(i));
+      shapes.push_back((i < entry.input_count ? taken_sizes.data() : sizes()) + axes(i));
       buffers.push_back({next, tensor(i).size_bytes});
       next += padded(tensor(i).size_bytes);
     }
@@ -64,6 +75,8 @@ struct Request {
     options.input_count = entry.input_count;
     options.outputs = buffers.data() + entry.input_count;
     options.output_count = entry.output_count;
+    options.input_shapes = shapes.data();
+    options.output_shapes = shapes.data() + entry.input_count;
     options.user = this;
   }
   Request(const Request&) = delete;
@@ -74,8 +87,19 @@ struct Request {
   const flashmem_tensor_info& tensor(size_t i) const {
     return i < entry.input_count ? entry.inputs[i] : entry.outputs[i - entry.input_count];
   }
+  const flashmem_tensor_info& least(size_t i) const {
+    return i < entry.input_count ? entry.min_inputs[i] : entry.min_outputs[i - entry.input_count];
+  }
+  // Of the first `tensors` together.
+  size_t axes(size_t tensors) const {
+    size_t total = 0;
+    for (size_t i = 0; i < tensors; ++i) total += tensor(i).rank;
+    return total;
+  }
+  uint64_t* sizes() const { return reinterpret_cast<uint64_t*>(pages.data()); }
+  uint64_t shape_bytes() const { return padded(axes(count()) * sizeof(uint64_t)); }
   uint64_t total_bytes() const {
-    uint64_t total = kTensorAlignmentBytes;
+    uint64_t total = shape_bytes();
     for (size_t i = 0; i < count(); ++i) total += padded(tensor(i).size_bytes);
     return total;
   }
@@ -83,6 +107,9 @@ struct Request {
   flashmem_model* const model;
   const flashmem_entry_info entry;
   const Pages pages;
+  // The inputs' sizes as a run began, which Java then cannot change under it.
+  std::vector<uint64_t> taken_sizes;
+  std::vector<uint64_t*> shapes;
   std::vector<flashmem_buffer> buffers;
   flashmem_run_options options{};
   flashmem_request* submitted = nullptr;  // Used again by every submission.
@@ -127,7 +154,8 @@ class Finished {
 
 Request& request_of(jlong handle) { return *from_handle<Request>(handle); }
 
-flashmem_run_options next_run(const Request& request) {
+flashmem_run_options next_run(Request& request) {
+  std::copy_n(request.sizes(), request.taken_sizes.size(), request.taken_sizes.begin());
   flashmem_run_options options = request.options;
   options.priority = request.priority;
   options.interrupted = [](void* user) -> int { return static_cast<Request*>(user)->cancelled; };
@@ -155,24 +183,31 @@ jobject wrap(JNIEnv* env, jobject, jlong handle) {
   return buffer;
 }
 
+jlongArray shape_of(JNIEnv* env, const flashmem_tensor_info& tensor) {
+  const auto rank = static_cast<jsize>(tensor.rank);
+  jlongArray shape = env->NewLongArray(rank);
+  check(env);
+  const std::vector<jlong> sizes(tensor.shape, tensor.shape + rank);
+  if (rank) env->SetLongArrayRegion(shape, 0, rank, sizes.data());
+  check(env);
+  return shape;
+}
+
 void describe_tensor(JNIEnv* env, jobject self, const Request& request, size_t index) {
   const flashmem_tensor_info& tensor = request.tensor(index);
   jbyteArray name = to_bytes(env, tensor.name);
   check(env);
   jbyteArray dtype = to_bytes(env, tensor.dtype);
   check(env);
-  jlongArray shape = env->NewLongArray(static_cast<jsize>(tensor.rank));
-  check(env);
-  const std::vector<jlong> sizes(tensor.shape, tensor.shape + tensor.rank);
-  if (!sizes.empty())
-    env->SetLongArrayRegion(shape, 0, static_cast<jsize>(tensor.rank), sizes.data());
-  check(env);
+  jlongArray least = shape_of(env, request.least(index));
+  jlongArray most = shape_of(env, tensor);
   const auto offset = static_cast<char*>(request.buffers[index].data) - request.pages.data();
   env->CallVoidMethod(self, add_tensor, static_cast<jboolean>(index < request.entry.input_count),
-                      name, dtype, shape, static_cast<jint>(offset),
-                      static_cast<jint>(tensor.size_bytes));
+                      name, dtype, least, most,
+                      static_cast<jint>(request.axes(index) * sizeof(uint64_t)),
+                      static_cast<jint>(offset), static_cast<jint>(tensor.size_bytes));
   check(env);
-  for (jobject local : std::initializer_list<jobject>{name, dtype, shape})
+  for (jobject local : std::initializer_list<jobject>{name, dtype, least, most})
     env->DeleteLocalRef(local);
 }
 
@@ -238,7 +273,7 @@ void discard(JNIEnv*, jobject, jlong handle) {
   Request& request = request_of(handle);
   flashmem_request_release(std::exchange(request.submitted, nullptr));
   request.discarded = true;
-  request.pages.discard();
+  request.pages.discard(request.shape_bytes());
 }
 
 }  // namespace
@@ -259,7 +294,7 @@ void bind_request(JNIEnv* env) {
                          method("await", "(J)V", await),
                          method("discard", "(J)V", discard),
                      });
-  add_tensor = env->GetMethodID(type, "addTensor", "(Z[B[B[JII)V");
+  add_tensor = env->GetMethodID(type, "addTensor", "(Z[B[B[J[JIII)V");
   check(env);
 }
 

@@ -4,10 +4,12 @@
  *   run_NAME    BUDGET_MIB INPUT... OUTPUT...     for a model that is inside its library
  *
  * A budget of 0 is no limit. Without the files, it lists those that the model needs.
+ * An input that takes a range of sizes is FILE@SHAPE, such as ids.bin@1x128, or else at its bounds.
  */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "flashmem.h"
 #ifdef MODEL_HEADER
@@ -23,27 +25,93 @@ static void check(flashmem_status status) {
   if (status != FLASHMEM_OK) stop(flashmem_last_error(), "");
 }
 
-static void describe(const char* side, const flashmem_tensor_info* tensors, size_t count) {
+static void* allocate(uint64_t count, size_t size_bytes) {
+  void* memory = calloc(count + 1, size_bytes);
+  if (!memory) stop("out of memory", "");
+  return memory;
+}
+
+/* The inputs, or the outputs, of a run. */
+typedef struct side {
+  size_t count;
+  const flashmem_tensor_info* least;
+  const flashmem_tensor_info* most;
+  flashmem_buffer* buffers;
+  uint64_t** shapes;
+} side;
+
+/* With room for the bounds, at which the shapes start. */
+static side make_side(size_t count, const flashmem_tensor_info* least,
+                      const flashmem_tensor_info* most) {
+  const side made = {count, least, most, allocate(count, sizeof(flashmem_buffer)),
+                     allocate(count, sizeof(uint64_t*))};
   for (size_t i = 0; i < count; ++i) {
-    fprintf(stderr, "%s %s: %s, %" PRIu64 " bytes\n", side, tensors[i].name, tensors[i].dtype,
-            tensors[i].size_bytes);
+    made.buffers[i] = (flashmem_buffer){allocate(most[i].size_bytes, 1), most[i].size_bytes};
+    made.shapes[i] = allocate(most[i].rank, sizeof(uint64_t));
+    for (size_t axis = 0; axis < most[i].rank; ++axis) made.shapes[i][axis] = most[i].shape[axis];
+  }
+  return made;
+}
+
+static void release(side tensors) {
+  for (size_t i = 0; i < tensors.count; ++i) {
+    free(tensors.buffers[i].data);
+    free(tensors.shapes[i]);
+  }
+  free(tensors.buffers);
+  free(tensors.shapes);
+}
+
+static int varies(side tensors, size_t i) {
+  for (size_t axis = 0; axis < tensors.most[i].rank; ++axis) {
+    if (tensors.least[i].shape[axis] != tensors.most[i].shape[axis]) return 1;
+  }
+  return 0;
+}
+
+static void print_shape(FILE* to, size_t rank, const uint64_t* least, const uint64_t* most) {
+  for (size_t axis = 0; axis < rank; ++axis) {
+    fprintf(to, "%s%" PRIu64, axis ? "x" : "", least[axis]);
+    if (most[axis] != least[axis]) fprintf(to, "..%" PRIu64, most[axis]);
+  }
+  fprintf(to, "\n");
+}
+
+static void describe(const char* kind, side tensors) {
+  for (size_t i = 0; i < tensors.count; ++i) {
+    const flashmem_tensor_info* most = &tensors.most[i];
+    fprintf(stderr, "%s %s: %s, ", kind, most->name, most->dtype);
+    if (varies(tensors, i)) {
+      print_shape(stderr, most->rank, tensors.least[i].shape, most->shape);
+    } else {
+      fprintf(stderr, "%" PRIu64 " bytes\n", most->size_bytes);
+    }
   }
 }
 
-static flashmem_buffer* allocate(const flashmem_tensor_info* tensors, size_t count) {
-  flashmem_buffer* buffers = calloc(count + 1, sizeof *buffers);
-  if (!buffers) stop("out of memory", "");
-  for (size_t i = 0; i < count; ++i) {
-    buffers[i].size_bytes = tensors[i].size_bytes;
-    buffers[i].data = malloc(tensors[i].size_bytes + 1);
-    if (!buffers[i].data) stop("out of memory for ", tensors[i].name);
+/* Takes the @SHAPE off the end of an argument. */
+static void take_shape(char* argument, size_t rank, uint64_t* shape) {
+  char* const mark = strrchr(argument, '@');
+  char* next = mark;
+  if (!mark || strchr(mark, '/')) return;
+  for (size_t axis = 0; axis < rank; ++axis) {
+    const int is_size = next[1] >= '0' && next[1] <= '9';
+    if (is_size) shape[axis] = strtoull(next + 1, &next, 10);
+    if (!is_size || *next != (axis + 1 < rank ? 'x' : '\0')) {
+      stop("give a size for each axis, as in ids.bin@1x128, and not ", argument);
+    }
   }
-  return buffers;
+  *mark = '\0';
 }
 
-static void release(flashmem_buffer* buffers, size_t count) {
-  for (size_t i = 0; i < count; ++i) free(buffers[i].data);
-  free(buffers);
+/* The part of a buffer that its shape covers. A type's name ends in its bits, except bool's. */
+static flashmem_buffer live_part(side tensors, size_t i) {
+  const char* bits = strpbrk(tensors.most[i].dtype, "123456789");
+  flashmem_buffer part = {tensors.buffers[i].data, bits ? strtoull(bits, NULL, 10) / 8 : 1};
+  for (size_t axis = 0; axis < tensors.most[i].rank; ++axis) {
+    part.size_bytes *= tensors.shapes[i][axis];
+  }
+  return part;
 }
 
 static void read_file(const char* path, flashmem_buffer to) {
@@ -89,22 +157,34 @@ int main(int count, char** arguments) {
   check(flashmem_engine_create(&options, &engine));
   check(flashmem_model_load(engine, &source, &model));
   check(flashmem_package_get_entry(flashmem_model_package(model), 0, &entry));
-  if ((size_t)(arguments + count - next) != entry.input_count + entry.output_count) {
-    describe("input", entry.inputs, entry.input_count);
-    describe("output", entry.outputs, entry.output_count);
+  const side inputs = make_side(entry.input_count, entry.min_inputs, entry.inputs);
+  const side outputs = make_side(entry.output_count, entry.min_outputs, entry.outputs);
+  if ((size_t)(arguments + count - next) != inputs.count + outputs.count) {
+    describe("input", inputs);
+    describe("output", outputs);
     stop("give one file for each of these, in this order", "");
   }
 
-  flashmem_buffer* inputs = allocate(entry.inputs, entry.input_count);
-  flashmem_buffer* outputs = allocate(entry.outputs, entry.output_count);
-  const flashmem_run_options run = {.struct_size = sizeof run,
-                                    .inputs = inputs,
-                                    .input_count = entry.input_count,
-                                    .outputs = outputs,
-                                    .output_count = entry.output_count};
-  for (size_t i = 0; i < run.input_count; ++i) read_file(*next++, inputs[i]);
+  flashmem_run_options run = {.struct_size = sizeof run,
+                              .input_count = inputs.count,
+                              .outputs = outputs.buffers,
+                              .output_count = outputs.count,
+                              .input_shapes = (const uint64_t* const*)inputs.shapes,
+                              .output_shapes = outputs.shapes};
+  for (size_t i = 0; i < inputs.count; ++i) {
+    if (varies(inputs, i)) take_shape(next[i], inputs.most[i].rank, inputs.shapes[i]);
+  }
+  /* This refuses shapes that are out of range, before a file is read by them. */
+  check(flashmem_package_get_output_shapes(flashmem_model_package(model), &run));
+  for (size_t i = 0; i < inputs.count; ++i) read_file(*next++, live_part(inputs, i));
+  run.inputs = inputs.buffers;
   check(flashmem_run(model, &run));
-  for (size_t i = 0; i < run.output_count; ++i) write_file(*next++, outputs[i]);
+  for (size_t i = 0; i < outputs.count; ++i) {
+    write_file(*next++, live_part(outputs, i));
+    if (!varies(outputs, i)) continue;
+    printf("output %s: ", outputs.most[i].name);
+    print_shape(stdout, outputs.most[i].rank, outputs.shapes[i], outputs.shapes[i]);
+  }
 
   flashmem_device_info device = {.struct_size = sizeof device};
   flashmem_model_stats stats = {.struct_size = sizeof stats};
@@ -113,8 +193,8 @@ int main(int count, char** arguments) {
   printf("%s: %.1f ms, %" PRIu64 " bytes at the peak\n", device.name, stats.last_run_ms,
          stats.peak_bytes);
 
-  release(inputs, run.input_count);
-  release(outputs, run.output_count);
+  release(inputs);
+  release(outputs);
   flashmem_model_release(model);
   flashmem_engine_release(engine);
   return 0;

@@ -13,7 +13,8 @@ import java.util.List;
  *
  * <p>A successful run allocates nothing on the Java heap. A request has one run at a time; make
  * several to overlap them. Its methods are safe from any thread. Its tensors are the caller's
- * arrays, and so are outside the engine's budget.
+ * arrays, and so are outside the engine's budget. They have room for the largest sizes that the
+ * package takes, and {@link Tensor#setSize} chooses those of a run.
  */
 public final class Request implements AutoCloseable {
   /** Hears of the end of a submitted run. */
@@ -267,11 +268,30 @@ public final class Request implements AutoCloseable {
 
   /** Called from {@link #describe}. */
   private void addTensor(
-      boolean isInput, byte[] name, byte[] dtype, long[] shape, int offset, int sizeBytes) {
+      boolean isInput,
+      byte[] name,
+      byte[] dtype,
+      long[] minShape,
+      long[] maxShape,
+      int shapeOffset,
+      int offset,
+      int sizeBytes) {
+    (isInput ? inputs : outputs)
+        .add(
+            new Tensor(
+                new String(name, UTF_8),
+                new String(dtype, UTF_8),
+                isInput,
+                minShape,
+                maxShape,
+                part(shapeOffset, Long.BYTES * maxShape.length),
+                part(offset, sizeBytes)));
+  }
+
+  private ByteBuffer part(int offset, int sizeBytes) {
     ByteBuffer part = memory.duplicate();
     ((Buffer) part).position(offset).limit(offset + sizeBytes);
-    (isInput ? inputs : outputs)
-        .add(new Tensor(new String(name, UTF_8), new String(dtype, UTF_8), shape, part.slice()));
+    return part.slice();
   }
 
   private static native void release(long handle);

@@ -5,7 +5,7 @@ from typing import Any
 
 import flashmem_tvm as flashmem
 from benchmarks.workspace import MIB, Build, Workspace, run_benchmark
-from flashmem_tvm.tools.bench.fresh_process import Request, probe_locally
+from flashmem_tvm.tools.bench.fresh_process import Setup, probe_locally
 
 FP16 = "--weights fp16"
 # The budget in MiB, and the paper's average memory in MB. The largest come first, to start early.
@@ -31,7 +31,7 @@ def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
         inputs, budget = workspace.inputs(build), budget_mib * MIB
         with flashmem.load(package, budget) as model:  # This also fills the kernel cache.
             error, info = workspace.error(build, model.run(inputs)), model.info
-        probe = probe_locally(Request(str(package), None, budget, None, 0), inputs, "evicted")
+        probe = probe_locally(Setup(str(package), None, budget, None, 0), inputs, "evicted")
         rows[build.model] = {
             "flags": build.flags,
             "weight_bytes": info.weight_bytes,

@@ -16,7 +16,7 @@ from benchmarks.overlap.cases import Case, write_shell
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import read_program, replace_program
 from flashmem_tvm.package.program import Program
-from flashmem_tvm.planner.planning import Request, Subject, choice_at, make_plan
+from flashmem_tvm.planner.planning import Brief, Subject, choice_at, make_plan
 from flashmem_tvm.planner.simulate import simulate
 from flashmem_tvm.profiling.capacity import held_out_error
 from flashmem_tvm.profiling.measure import add_package
@@ -59,7 +59,7 @@ class Study:
         profile = add_package(hardware, self._package, LocalPool(device), self._inputs)
         self._profile_path = case.folder / f"profile{number}.json"
         profile.save(self._profile_path)
-        self._request = Request(profile, self.budget_bytes, read_bytes_per_second=case.read_rate)
+        self._brief = Brief(profile, self.budget_bytes, read_bytes_per_second=case.read_rate)
         self.rows: dict[str, Row] = {}
         self._unfit: list[str] = []
         self._resident_ms: float | None = None
@@ -75,7 +75,7 @@ class Study:
         """Returns the solver's jobs, which may run in parallel."""
         plain, jobs = self._plain.program, []
         if self.case.has_table:
-            greedy = make_plan(self._plain, dataclasses.replace(self._request, time_limit_s=0))[
+            greedy = make_plan(self._plain, dataclasses.replace(self._brief, time_limit_s=0))[
                 0
             ].plan
             self._add(PRELOAD, "fused", preload_everything(plain))
@@ -109,7 +109,7 @@ class Study:
     def simulate_rows(self) -> None:
         for name, row in self.rows.items():
             subject = Subject.read(row.shell)
-            problem = subject.problem(self._request)
+            problem = subject.problem(self._brief)
             room_bytes = 1 << 60 if name == PRELOAD else self.budget_bytes - subject.fixed_bytes
             choice = choice_at(problem, subject.program.plan, room_bytes)
             row.simulated_ms = simulate(problem, choice).total_ms
@@ -117,7 +117,7 @@ class Study:
 
     def time_resident(self) -> None:
         replace_program(self._package, self._plain.program)
-        request = fresh_process.Request(str(self._package), self._device, None, None, 3)
+        request = fresh_process.Setup(str(self._package), self._device, None, None, 3)
         probe = fresh_process.probe_locally(request, self._inputs, "evicted")
         self._resident_ms = statistics.median(probe.later_ms)
 
@@ -136,7 +136,7 @@ class Study:
             None if name == PRELOAD else self.budget_bytes,
         )
         replace_program(package, read_program(row.shell))
-        request = fresh_process.Request(str(package), self._device, budget, self.case.read_rate, 0)
+        request = fresh_process.Setup(str(package), self._device, budget, self.case.read_rate, 0)
         probe = fresh_process.probe_locally(request, self._inputs, "evicted")
         row.cold_ms.append(probe.cold_ms)
         row.digests.add(probe.digest)
@@ -146,7 +146,7 @@ class Study:
         """What has been measured so far."""
         read_ms = min(self._reads_ms, default=None)
         floor_ms = max(self._resident_ms, read_ms) if self._resident_ms and read_ms else None
-        error, rows = held_out_error(self._request.profile), {}
+        error, rows = held_out_error(self._brief.profile), {}
         for name, row in self.rows.items():
             if not row.cold_ms:
                 continue

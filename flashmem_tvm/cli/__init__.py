@@ -1,5 +1,8 @@
 """The `flashmem` command. A command imports TVM and ONNX only if it needs them."""
 
+import importlib.metadata
+from typing import Annotated
+
 import typer
 
 from flashmem_tvm.cli import building, demo, measuring, planning, running, serve, shipping
@@ -10,6 +13,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"flashmem {importlib.metadata.version('flashmem-tvm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (
     demo.demo,
     running.devices,

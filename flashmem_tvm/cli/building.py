@@ -8,6 +8,7 @@ from typer import Option
 from flashmem_tvm import runtime
 from flashmem_tvm.cli import flags, planning
 from flashmem_tvm.cli.output import print_json, print_table, progress_bars
+from flashmem_tvm.cli.parsing import parse_run_shapes, parse_shapes, parse_values
 from flashmem_tvm.support.extras import require
 from flashmem_tvm.support.units import format_size, parse_size
 
@@ -16,6 +17,8 @@ def compile(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.fmem", help="The package.")],
     shape: flags.Shapes = None,
+    value: flags.Values = None,
+    max_extent: flags.MaxExtent = None,
     max_length: flags.MaxLength = None,
     weights: flags.Weights = "source",
     activations: flags.Activations = "fp32",
@@ -30,7 +33,7 @@ def compile(
     as_json: flags.Json = False,
 ) -> None:
     """Compile a model into a package."""
-    shapes = flags.parse_shapes(shape)
+    shapes, values = parse_shapes(shape), parse_values(value)
     with progress_bars() as progress:
         from flashmem_tvm.compiler import api
 
@@ -38,6 +41,8 @@ def compile(
             model,
             output,
             shapes=shapes,
+            values=values,
+            max_extent=max_extent,
             max_length=max_length,
             weights=weights,
             activations=activations,
@@ -70,6 +75,8 @@ def tune(
     ],
     time_limit: Annotated[float, Option(metavar="SECONDS", help="How long to tune.")] = 180,
     shape: flags.Shapes = None,
+    value: flags.Values = None,
+    max_extent: flags.MaxExtent = None,
     max_length: flags.MaxLength = None,
     weights: flags.Weights = "source",
     activations: flags.Activations = "fp32",
@@ -77,6 +84,10 @@ def tune(
     storage: flags.Storage = "texture",
     target: flags.Target = "gpu",
     page_size: flags.PageSize = None,
+    at: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=1x128", help="The sizes to tune at; by default a range's bound."),
+    ] = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
     timeout: Annotated[
@@ -88,7 +99,9 @@ def tune(
     as_json: flags.Json = False,
 ) -> None:
     """Find the fastest schedules for a model on a device. Run it again to carry on."""
-    shapes, pool = flags.parse_shapes(shape), flags.choose_pool(device, tracker, key, toolchain)
+    shapes, values = parse_shapes(shape), parse_values(value)
+    sizes = parse_run_shapes(at, "--at") or None
+    pool = flags.choose_pool(device, tracker, key, toolchain)
     budget_bytes = None if budget is None else parse_size(budget)
     for module in ("xgboost", "cloudpickle"):
         require(module, "tune", "tuning")
@@ -98,9 +111,12 @@ def tune(
 
     options = Options.parse(weights, storage, target, page_size, activations, arithmetic)
     with progress_bars() as progress:
-        graphs = list(load_entries(model, shapes, max_length=max_length).values())
+        entries = load_entries(
+            model, shapes, None, max_length, values=values, max_extent=max_extent
+        )
+        graphs = list(entries.values())
         report = tuner.tune(
-            graphs, tuning, options, pool, time_limit, budget_bytes, timeout, progress
+            graphs, tuning, options, pool, time_limit, budget_bytes, timeout, progress, at=sizes
         )
     if as_json:
         print_json(report)

@@ -1,13 +1,15 @@
 """The arguments and flags that several commands share, and reading their values."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from typer import Argument, Option
 
+from flashmem_tvm.cli.parsing import parse_run_shapes
 from flashmem_tvm.errors import Error
+from flashmem_tvm.package.course import specialise
+from flashmem_tvm.package.file import read_program
 from flashmem_tvm.runtime.pool import LocalPool, Pool
 from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.support import npz
@@ -32,8 +34,20 @@ Shapes = Annotated[
     Option(
         "--shape",
         metavar="NAME=1x128",
-        help="An input's shape, where the model leaves it open. Several give an entry point each.",
+        help="An input's shape, where the model leaves it open. A size may be a range, as in "
+        "ids=1x1..512. Several shapes of one input give an entry point each.",
     ),
+]
+RunShapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME=1x128", help="An input's shape; by default at its bounds."),
+]
+Values = Annotated[
+    list[str] | None, Option("--value", metavar="NAME=16000", help="Makes an input a constant.")
+]
+MaxExtent = Annotated[
+    int | None,
+    Option(metavar="N", help="Bounds a size that depends on values and has no bound of its own."),
 ]
 MaxLength = Annotated[
     int | None, Option(metavar="TOKENS", help="Keep an ONNX decoder's cache on the device.")
@@ -58,28 +72,6 @@ Toolchain = Annotated[
     Option(metavar="PATH", help="A C++ compiler or CMake toolchain file for those devices."),
 ]
 
-_SIZES = re.compile(
-    r"[\[(]?\s*(\d{1,12}(\s*[x\u00d7*, ]\s*\d{1,12})*)?\s*,?\s*[\])]?", re.ASCII | re.I
-)
-
-
-def parse_shapes(flags: list[str] | None) -> list[dict[str, tuple[int, ...]]]:
-    """The shapes of each entry point. An input that is given once has that shape in all."""
-    shapes: dict[str, list[tuple[int, ...]]] = {}
-    for flag in flags or []:
-        name, _, sizes = flag.rpartition("=")
-        if not name or len(sizes) > 1000 or not _SIZES.fullmatch(sizes.strip()):
-            raise Error(f"cannot read --shape {flag!r}; write it like --shape input_ids=1x128")
-        shapes.setdefault(name, []).append(tuple(map(int, re.findall(r"\d+", sizes))))
-    count = max(map(len, shapes.values()), default=1)
-    for name, given in shapes.items():
-        if len(given) not in (1, count):
-            raise Error(
-                f"--shape gives {name!r} {len(given)} shapes and another input {count}; "
-                "give each input one shape, or one for every entry point"
-            )
-    return [{name: each[at % len(each)] for name, each in shapes.items()} for at in range(count)]
-
 
 def choose_pool(
     device: str | None, tracker: str | None, key: str | None, toolchain: str | None
@@ -97,5 +89,21 @@ def choose_pool(
     return TrackerPool(tracker, key, device, toolchain)
 
 
-def given_or_sample_inputs(path: Path | None, package: Path) -> dict[str, np.ndarray]:
-    return sample_inputs(package) if path is None else npz.read(path)
+def inputs_and_shapes(
+    path: Path | None, shapes: list[str] | None
+) -> tuple[dict[str, np.ndarray] | None, dict[str, tuple[int, ...]]]:
+    if path is not None and shapes:
+        raise Error("--inputs have their own shapes; give either them or --shape")
+    return None if path is None else npz.read(path), parse_run_shapes(shapes)
+
+
+def given_or_sample_inputs(
+    path: Path | None, shapes: list[str] | None, package: Path, entry: str | None = None
+) -> dict[str, np.ndarray]:
+    arrays, sizes = inputs_and_shapes(path, shapes)
+    if arrays is not None:
+        return arrays
+    if sizes or entry is not None:
+        chosen = specialise(read_program(package), sizes, entry).entry.inputs
+        sizes = sizes if entry is None else {each.name: each.shape for each in chosen}
+    return sample_inputs(package, shapes=sizes)

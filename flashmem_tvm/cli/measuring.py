@@ -16,6 +16,7 @@ def check(
     package: flags.Package,
     against: Annotated[Path, Option(metavar="MODEL", help="The model that it was compiled from.")],
     inputs: flags.SampleInputs = None,
+    shape: flags.RunShapes = None,
     tolerance: Annotated[
         float | None,
         Option(min=0, help="The largest error that passes; by default set by its precision."),
@@ -31,7 +32,7 @@ def check(
     from flashmem_tvm.tools.check import checking
 
     pool = flags.choose_pool(device, tracker, key, toolchain)
-    arrays = flags.given_or_sample_inputs(inputs, package)
+    arrays = flags.given_or_sample_inputs(inputs, shape, package)
     verdict = checking.check(package, against, arrays, pool, budget, tolerance)
     note_fallback(device, verdict.device)
     if as_json:
@@ -52,6 +53,7 @@ def check(
 def bench(
     package: flags.Package,
     inputs: flags.SampleInputs = None,
+    shape: flags.RunShapes = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Cold starts of each kind.")] = 3,
@@ -63,7 +65,7 @@ def bench(
 ) -> None:
     """Measure cold and resident time and memory, each in a fresh process."""
     pool = flags.choose_pool(device, tracker, key, toolchain)
-    arrays = flags.given_or_sample_inputs(inputs, package)
+    arrays = flags.given_or_sample_inputs(inputs, shape, package)
     with progress_bars() as progress:
         result = benchmarking.bench(package, arrays, pool, budget, read_rate, repeat, progress)
     if as_json:
@@ -87,6 +89,7 @@ def bench(
     print_table(
         [
             ("Device", result.device),
+            ("Inputs", result.shapes),
             *((name, f"{ms:.1f} ms") for name, ms in times.items() if ms is not None),
             *((name, format_size(size)) for name, size in sizes.items() if size is not None),
             ("Same bits in every run", "yes" if result.same_bits else "NO"),

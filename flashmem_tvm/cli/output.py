@@ -11,6 +11,7 @@ from typing import Any
 import rich.console
 import rich.progress
 
+from flashmem_tvm.package.variables import range_text
 from flashmem_tvm.runtime import Device, TensorInfo
 from flashmem_tvm.support.progress import Progress
 
@@ -37,7 +38,7 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def describe(tensor: TensorInfo) -> str:
-    return f"{tensor.name}: {tensor.dtype} {'x'.join(map(str, tensor.shape)) or 'scalar'}"
+    return f"{tensor.name}: {tensor.dtype} {range_text(tensor.min_shape, tensor.shape)}"
 
 
 def note_fallback(asked: str | None, device: Device) -> None:

@@ -10,12 +10,13 @@ from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import print_json, print_table, progress_bars
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import read_program
-from flashmem_tvm.planner.costs import CARRIER_MARK, Goal, find_entry
+from flashmem_tvm.package.variables import Given
+from flashmem_tvm.planner.costs import CARRIER_MARK, Goal
 from flashmem_tvm.planner.plan_file import PlanFile
 from flashmem_tvm.planner.planning import (
     DEFAULT_TIME_LIMIT_S,
     SPLIT_WEIGHTS,
-    Request,
+    Brief,
     Subject,
     Summary,
     make_plan,
@@ -23,7 +24,6 @@ from flashmem_tvm.planner.planning import (
 from flashmem_tvm.profiling.capacity import held_out_error
 from flashmem_tvm.profiling.estimates import ESTIMATES, find_profile
 from flashmem_tvm.profiling.measure import NO_KERNEL_COPY, measure
-from flashmem_tvm.support import npz
 from flashmem_tvm.support.units import format_size, parse_rate, parse_size
 from flashmem_tvm.tools.report.facts import build_report
 from flashmem_tvm.tools.report.page import write_report
@@ -42,7 +42,8 @@ GoalName = Annotated[
     str, Option("--goal", metavar="cold|repeated", help="A first run, or each run after it.")
 ]
 EntryName = Annotated[
-    str | None, Option("--entry", metavar="NAME", help="The entry point; by default the first.")
+    str | None,
+    Option("--entry", metavar="NAME", help="The entry point; by default the first that fits."),
 ]
 
 
@@ -50,6 +51,7 @@ def profile(
     packages: Annotated[list[Path], Argument(metavar="PKG...", help="Packages to time.")],
     output: Annotated[Path, Option("--output", "-o", metavar="PROFILE.json", help="The profile.")],
     inputs: flags.SampleInputs = None,
+    shape: flags.RunShapes = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
     tracker: flags.Tracker = None,
@@ -60,9 +62,9 @@ def profile(
     """Measure a device's reads, uploads and launches, for `plan`, `report` and `compile`."""
     _refuse_overwriting(output, *packages)
     pool = flags.choose_pool(device, tracker, key, toolchain)
-    arrays = None if inputs is None else npz.read(inputs)
+    arrays, shapes = flags.inputs_and_shapes(inputs, shape)
     with progress_bars() as progress:
-        result = measure(packages, pool, arrays, _size(budget), progress)
+        result = measure(packages, pool, arrays, _size(budget), progress, shapes)
     result.save(output)
     error = held_out_error(result)
     if as_json:
@@ -96,6 +98,10 @@ def plan(
         list[str] | None, Option(metavar="NAME", help="A weight that must stay; * is a wildcard.")
     ] = None,
     entry: EntryName = None,
+    inputs: Annotated[
+        Path | None, Option(metavar="IN.npz", help="Plan for the shapes and values of these.")
+    ] = None,
+    shape: flags.RunShapes = None,
     read_rate: flags.ReadRate = None,
     time_limit: Annotated[
         float, Option(min=0, metavar="SECONDS", help="For the solver; 0 gives the greedy plan.")
@@ -111,7 +117,7 @@ def plan(
 ) -> None:
     """Choose which pages stay and when the others are loaded, and put that plan in the package."""
     if apply is not None:
-        if any((profile, budget, pin, entry, read_rate, output, goal != "cold")):
+        if any((profile, budget, pin, entry, inputs, shape, read_rate, output, goal != "cold")):
             raise Error("--apply takes a finished plan; leave out the options for making one")
         saved = PlanFile.read(apply)
         saved.apply(package)
@@ -122,9 +128,10 @@ def plan(
             print(f"{package} has the plan for {format_size(budget_bytes)} on {saved.device}")
         return
     _refuse_overwriting(output, package, profile)
-    request = _request(profile, budget, goal, entry, read_rate, pin or [], time_limit)
+    arrays, shapes = flags.inputs_and_shapes(inputs, shape)
+    brief = _brief(profile, budget, goal, entry, arrays or shapes, read_rate, pin or [], time_limit)
     with progress_bars() as progress:
-        saved, summary = make_plan(Subject.read(package), request, progress)
+        saved, summary = make_plan(Subject.read(package), brief, progress)
     if output is None:
         saved.apply(package)
     else:
@@ -151,6 +158,8 @@ def _summary_rows(summary: Summary) -> list[tuple[str, str]]:
     )
     windows = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in summary.windows.items())
     return [
+        ("Inputs", summary.shapes),
+        *(("Assumed", each) for each in summary.assumptions),
         (f"Budget {format_size(summary.budget_bytes)}", memory),
         (f"Simulated {summary.goal} run", f"{summary.simulated_ms:.1f} ms ({others})"),
         ("Reads", format_size(summary.bytes_read)),
@@ -173,6 +182,7 @@ def report(
         bool, Option("--run", help="Draw a real run on a device, and not a simulated one.")
     ] = False,
     inputs: flags.SampleInputs = None,
+    shape: flags.RunShapes = None,
     device: flags.Device = None,
     tracker: flags.Tracker = None,
     key: flags.Key = None,
@@ -181,21 +191,25 @@ def report(
 ) -> None:
     """Write one HTML page that shows where a run's time and memory go, and what a budget costs."""
     _refuse_overwriting(output, package, profile)
-    if not run and any((inputs, device, tracker, key, toolchain)):
-        raise Error("inputs and devices are for a real run; give --run too")
-    if run and inputs is None and find_entry(read_program(package), entry) != 0:
-        raise Error("inputs are made up only for the first entry; give --inputs for this one")
-    request = _request(profile, budget, goal, entry, read_rate, [], 0)
+    if not run and any((device, tracker, key, toolchain)):
+        raise Error("devices are for a real run; give --run too")
     pool = flags.choose_pool(device, tracker, key, toolchain) if run else None
-    arrays = flags.given_or_sample_inputs(inputs, package) if run else {}
+    if run:
+        given: Given = flags.given_or_sample_inputs(inputs, shape, package, entry)
+    else:
+        arrays, shapes = flags.inputs_and_shapes(inputs, shape)
+        given = arrays or shapes
+    brief = _brief(profile, budget, goal, entry, given, read_rate, [], 0)
     with progress_bars() as progress:
-        result = build_report(package, request, pool, arrays, progress)
+        result = build_report(package, brief, pool, progress)
     write_report(output, result)
     if as_json:
         print_json(result.summary())
     else:
         knee = format_size(result.knee.budget_bytes)
         print(f"Wrote {output}: {result.total_ms:.1f} ms, {result.source}; the knee is at {knee}")
+        for each in result.course.assumptions:
+            print(f"Assumed: {each}")
 
 
 def describe_plan(package: Path) -> str:
@@ -214,15 +228,16 @@ def _size(text: str | None) -> int | None:
     return None if text is None else parse_size(text)
 
 
-def _request(
+def _brief(
     profile: str | None,
     budget: str | None,
     goal: str,
     entry: str | None,
+    given: Given,
     read_rate: str | None,
     pins: list[str],
     time_limit_s: float,
-) -> Request:
+) -> Brief:
     if profile is None:
         raise Error(
             "this needs to know the device; give --profile with a file from `flashmem profile`, "
@@ -230,7 +245,7 @@ def _request(
         )
     rate = None if read_rate is None else parse_rate(read_rate)
     found = find_profile(profile)
-    return Request(found, _size(budget), Goal.parse(goal), pins, entry, rate, time_limit_s)
+    return Brief(found, _size(budget), Goal.parse(goal), pins, entry, rate, time_limit_s, given)
 
 
 def _refuse_overwriting(output: Path | None, *inputs: Path | str | None) -> None:

@@ -13,6 +13,7 @@ from flashmem_tvm.cli.output import describe, note_fallback, print_json, print_t
 from flashmem_tvm.support import npz
 from flashmem_tvm.support.progress import track
 from flashmem_tvm.support.units import format_size
+from flashmem_tvm.tools.kernel_sources import write_kernels
 from flashmem_tvm.tools.report.perfetto import write_trace
 
 
@@ -97,11 +98,20 @@ def run(
     print_table(rows)
 
 
-def inspect(package: flags.Package, as_json: flags.Json = False) -> None:
+def inspect(
+    package: flags.Package,
+    kernels: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each kernel there, as a complete NAME.cl.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
     """Say what a package holds and how much memory it needs."""
     info = runtime.inspect(package)
+    files = [] if kernels is None else write_kernels(package, kernels)
     if as_json:
-        print_json(info)
+        print_json(
+            info if kernels is None else vars(info) | {"kernel_files": list(map(str, files))}
+        )
         return
     rows = [
         ("Target", info.target),
@@ -114,6 +124,7 @@ def inspect(package: flags.Package, as_json: flags.Json = False) -> None:
         ),
         ("All pages stay from", format_size(info.resident_budget_bytes)),
         ("Kernels", f"{info.kernels}, in {info.launches} launches"),
+        *[("Their sources", f"{len(files)} files in {kernels}")] * (kernels is not None),
     ]
     for entry in info.entries:
         rows += [("Entry", entry.name)] * (len(info.entries) > 1)

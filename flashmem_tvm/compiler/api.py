@@ -77,15 +77,15 @@ def compile(
         return
 
     # Only a compile for a profile needs the planner.
-    from flashmem_tvm.planner.adapt import compile_for_profile, request_for
+    from flashmem_tvm.planner.adapt import brief_for, compile_for_profile
 
-    request, graphs = request_for(profile, budget, goal), load()
+    brief, graphs = brief_for(profile, budget, goal), load()
 
     def build(file: BinaryIO, split: Collection[str]) -> Compiled:
         own = dataclasses.replace(options, split_weights=frozenset(split))
         return compile_graphs(graphs, file, own, tuning, progress)
 
-    compile_for_profile(build, output, request, progress)
+    compile_for_profile(build, output, brief, progress)
 
 
 def load_entries(

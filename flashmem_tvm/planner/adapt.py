@@ -19,7 +19,7 @@ from flashmem_tvm.package.program import Format, Program
 from flashmem_tvm.passes.split_fusions import epilogue_flops, weight_name
 from flashmem_tvm.planner.costs import Goal
 from flashmem_tvm.planner.greedy import greedy
-from flashmem_tvm.planner.planning import SPLIT_WEIGHTS, Request, Subject, make_plan
+from flashmem_tvm.planner.planning import SPLIT_WEIGHTS, Brief, Subject, make_plan
 from flashmem_tvm.planner.rewrite import rewrite_kernels
 from flashmem_tvm.planner.simulate import Timeline, simulate
 from flashmem_tvm.profiling.estimates import find_profile
@@ -38,20 +38,20 @@ _STARVED_SHARE = 0.25
 Build = Callable[[BinaryIO, Collection[str]], Compiled]
 
 
-def request_for(profile: str | os.PathLike[str], budget: int | str | None, goal: str) -> Request:
+def brief_for(profile: str | os.PathLike[str], budget: int | str | None, goal: str) -> Brief:
     """From `compile`'s arguments, which are checked before the long work begins."""
     require("ortools.sat.python.cp_model", "plan", "compiling for a profile")
     budget_bytes = None if budget is None else parse_size(budget)
-    return Request(find_profile(profile), budget_bytes, Goal.parse(goal))
+    return Brief(find_profile(profile), budget_bytes, Goal.parse(goal))
 
 
 def compile_for_profile(
-    build: Build, output: str | os.PathLike[str], request: Request, progress: Progress | None = None
+    build: Build, output: str | os.PathLike[str], brief: Brief, progress: Progress | None = None
 ) -> None:
     """`output` is replaced only if all goes well."""
     try:
         with tempfile.TemporaryDirectory(prefix=".flashmem-", dir=Path(output).parent) as folder:
-            os.replace(_adapt(build, Path(folder), request, progress), output)
+            os.replace(_adapt(build, Path(folder), brief, progress), output)
     except OSError as error:
         raise Error(
             f"cannot write {output}: {error.strerror or error}; "
@@ -59,47 +59,47 @@ def compile_for_profile(
         ) from error
 
 
-def _adapt(build: Build, folder: Path, request: Request, progress: Progress | None) -> Path:
+def _adapt(build: Build, folder: Path, brief: Brief, progress: Progress | None) -> Path:
     def built(name: str, split: Collection[str]) -> tuple[Path, Compiled, Subject]:
         with open(folder / name, "wb") as file:
             compiled = build(file, split)
         return folder / name, compiled, Subject.read(folder / name)
 
     path, compiled, subject = built("fused.fmem", ())
-    request = dataclasses.replace(request, budget_bytes=subject.budget_bytes(request.budget_bytes))
+    brief = dataclasses.replace(brief, budget_bytes=subject.budget_bytes(brief.budget_bytes))
 
-    fused_ms, split = _starved(_with_epilogues(subject, compiled), compiled, request)
+    fused_ms, split = _starved(_with_epilogues(subject, compiled), compiled, brief)
     if split:
         other = built("split.fmem", split)
-        if _wins(_with_epilogues(other[2], other[1]), fused_ms, request, use_measured=False):
+        if _wins(_with_epilogues(other[2], other[1]), fused_ms, brief, use_measured=False):
             path, compiled, subject = other
             noted = json.loads(subject.program.options) | {SPLIT_WEIGHTS: split}
             replace_program(path, dataclasses.replace(subject.program, options=json.dumps(noted)))
             subject = Subject.read(path)
 
     plain = subject.program
-    if copying_is_cheaper(plain, request.profile):
-        plain_ms = _greedy_run(subject, request, use_measured=True).total_ms
+    if copying_is_cheaper(plain, brief.profile):
+        plain_ms = _greedy_run(subject, brief, use_measured=True).total_ms
         replace_program(path, rewrite_kernels(plain, compiled.entries, compiled.settings))
-        if _wins(rewritten := Subject.read(path), plain_ms, request, use_measured=True):
+        if _wins(rewritten := Subject.read(path), plain_ms, brief, use_measured=True):
             subject = rewritten
         else:
             replace_program(path, plain)
 
-    make_plan(subject, request, progress)[0].apply(path)
+    make_plan(subject, brief, progress)[0].apply(path)
     return path
 
 
-def _greedy_run(subject: Subject, request: Request, use_measured: bool) -> Timeline:
-    problem = subject.problem(request, use_measured)
-    room_bytes = subject.budget_bytes(request.budget_bytes) - subject.fixed_bytes
+def _greedy_run(subject: Subject, brief: Brief, use_measured: bool) -> Timeline:
+    problem = subject.problem(brief, use_measured)
+    room_bytes = subject.budget_bytes(brief.budget_bytes) - subject.fixed_bytes
     return simulate(problem, greedy(problem, room_bytes))
 
 
-def _wins(subject: Subject, against_ms: float, request: Request, use_measured: bool) -> bool:
-    if subject.min_budget_bytes > (request.budget_bytes or 0):
+def _wins(subject: Subject, against_ms: float, brief: Brief, use_measured: bool) -> bool:
+    if subject.min_budget_bytes > (brief.budget_bytes or 0):
         return False
-    return _greedy_run(subject, request, use_measured).total_ms < (1 - _MIN_GAIN) * against_ms
+    return _greedy_run(subject, brief, use_measured).total_ms < (1 - _MIN_GAIN) * against_ms
 
 
 def _with_epilogues(subject: Subject, compiled: Compiled) -> Subject:
@@ -117,16 +117,15 @@ def _with_epilogues(subject: Subject, compiled: Compiled) -> Subject:
     )
 
 
-def _starved(
-    subject: Subject, compiled: Compiled, request: Request
-) -> tuple[float, tuple[str, ...]]:
+def _starved(subject: Subject, compiled: Compiled, brief: Brief) -> tuple[float, tuple[str, ...]]:
     """The estimated time of a run, and the weights whose fused kernels cost the plan most.
 
     Splitting can hide no more than the time lost around a kernel, nor more than its epilogue takes.
     """
-    costs = subject.problem(request, use_measured=False).costs
-    timeline, lowered = _greedy_run(subject, request, use_measured=False), compiled.entries[0]
+    costs = subject.problem(brief, use_measured=False).costs
+    timeline, lowered = _greedy_run(subject, brief, use_measured=False), compiled.entries[0]
     ends, calls = timeline.launch_ends, lowered.calls()
+    calls = [calls[number] for number in costs.course.launches]
     lost_ms = [
         0,
         *(b - a - ms for a, b, ms in zip(ends, ends[1:], costs.launch_ms[1:], strict=False)),
@@ -137,7 +136,7 @@ def _starved(
     for at, call in enumerate(calls):
         if (name := weight_name(call, lowered.weights)) is not None:
             lost[name] += lost_ms[at] + lost_ms[at + 1]
-            movable[name] += 1e3 * epilogue_flops(call.kernel) / request.profile.flops_per_second
+            movable[name] += 1e3 * epilogue_flops(call.kernel) / brief.profile.flops_per_second
     gains = {name: min(lost[name], movable[name]) for name in lost}
     if sum(gains.values()) <= _MIN_GAIN * timeline.total_ms:
         return timeline.total_ms, ()

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
-from flashmem_tvm.package.program import STAGING_STEP, Plan, Program, Visit
+from flashmem_tvm.package.program import STAGING_STEP, Jump, Launches, Plan, Program, Visit
 
 if TYPE_CHECKING:
     from flashmem_tvm.planner.costs import Costs
@@ -61,10 +61,22 @@ def check_plan(
         return ["its staging and slots are beyond the budget"]
     faults += (f"page {page} is pinned and does not stay" for page in pinned if page not in kept)
 
-    visits = program.entries[costs.entry].visits
-    gates = (plan.gates[costs.entry] if costs.entry < len(plan.gates) else ()) or [0] * len(visits)
+    faults += _path_faults(program, plan)
+    course = costs.course
+    stored = dict(enumerate(plan.gates)).get(course.number)
+    # A loop may find its pages in their slots, so only the first pass is sure to read.
+    visits: dict[int, Visit] = {}
+    for number, visit in zip(course.visits, course.entry.visits, strict=True):
+        visits.setdefault(number, visit)
+    # A gate is as far before its visit in the run as it is in the package.
+    gates = [
+        visit.first_launch - course.launches[visit.first_launch] + stored[number]
+        if stored and stored[number]
+        else 0
+        for number, visit in visits.items()
+    ]
     reads, present = [], set() if is_cold else set(kept)
-    for visit, gate in zip(visits, gates, strict=True):
+    for visit, gate in zip(visits.values(), gates, strict=True):
         if visit.page not in present:
             reads.append((visit, gate))
         if visit.page in kept:
@@ -79,6 +91,19 @@ def check_plan(
         if promised_ms * (1 + 1e-9) < max(read_ms, sum(costs.launch_ms)):
             faults.append(f"{promised_ms:.3f} ms is faster than the flash or the kernels allow")
     return faults
+
+
+def _path_faults(program: Program, plan: Plan) -> Iterator[str]:
+    """A gate waits for the launch before it, which every run that makes the visit must make."""
+    for entry, gates in zip(program.entries, plan.gates, strict=False):
+        firsts = [0]
+        for step in entry.steps:
+            firsts.append(firsts[-1] + (step.count if isinstance(step, Launches) else 0))
+        jumps = [(at, step.step) for at, step in enumerate(entry.steps) if isinstance(step, Jump)]
+        cuts = {firsts[step] for ends in jumps for step in ends}
+        for visit, gate in zip(entry.visits, gates, strict=False):
+            if gate and any(gate <= cut <= visit.first_launch for cut in cuts):
+                yield f"page {visit.page} has its gate, launch {gate}, across a jump"
 
 
 def _least_slots(program: Program) -> Counter[int]:

@@ -1,4 +1,4 @@
-"""What each step of one entry costs on one device: the input of the simulator and the planners."""
+"""What each step of one run costs on one device: the input of the simulator and the planners."""
 
 import math
 from collections import defaultdict
@@ -8,9 +8,10 @@ from enum import StrEnum
 import numpy as np
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.package.course import Course
 from flashmem_tvm.package.program import Format, Program, Tensor
 from flashmem_tvm.profiling.capacity import capacities
-from flashmem_tvm.profiling.profile import Profile, ReadRate, Traits, Transfer
+from flashmem_tvm.profiling.profile import LaunchTimes, Profile, ReadRate, Traits, Transfer
 
 # Kernel rewriting adds this, and more, to a kernel's name.
 CARRIER_MARK = "_carrying_"
@@ -54,8 +55,8 @@ class Flash:
 
 @dataclass(frozen=True)
 class Costs:
-    entry: int
-    # By launch.
+    course: Course
+    # By launch of the course.
     launch_ms: tuple[float, ...]
     capacity_bytes: tuple[float, ...]
     slowdown_ms_per_byte: tuple[float, ...]
@@ -77,28 +78,15 @@ class Costs:
         return (self.buffer_upload if kind is Format.BUFFER else self.image_upload).ms(size_bytes)
 
 
-def find_entry(program: Program, name: str | None) -> int:
-    """By name or by number; the first for None."""
-    names = [entry.name for entry in program.entries]
-    if name is None or name in names:
-        return 0 if name is None else names.index(name)
-    if name not in map(str, range(len(names))):
-        raise Error(
-            f"the package has no entry {name!r}; give one of {', '.join(dict.fromkeys(names))}, "
-            f"or a number from 0 to {len(names) - 1}"
-        )
-    return int(name)
-
-
 def find_costs(
     program: Program,
     profile: Profile,
-    entry: int = 0,
+    course: Course,
     read_bytes_per_second: float | None = None,
     use_measured: bool = True,
 ) -> Costs:
     """Without `use_measured` every launch is estimated, so that new kernels compare fairly."""
-    own = program.entries[entry]
+    own = course.entry
     flash = Flash(profile.reads, read_bytes_per_second or math.inf)
     chunk_bytes = program.chunk_bytes
     arrival_ms = profile.image_upload.ms(chunk_bytes)
@@ -106,8 +94,18 @@ def find_costs(
         arrival_ms = flash.read_ms(chunk_bytes, profile.readers)
 
     measured = {(each.traits.kernel, each.traits.groups): each for each in profile.launches}
+    package_launches = program.entries[course.number].launches
+    sized = {program.kernels[each.kernel].name for each in package_launches if each.live}
+    by_kernel: dict[str, list[LaunchTimes]] = defaultdict(list)
+    for each in profile.launches:
+        by_kernel[each.traits.kernel].append(each)
 
     def alone_ms(traits: Traits) -> float:
+        if use_measured and traits.kernel in sized and (others := by_kernel[traits.kernel]):
+            # The kernel's time at the nearest size, scaled as their estimates are.
+            ratios = [profile.estimate_ms(traits) / profile.estimate_ms(e.traits) for e in others]
+            nearest = min(range(len(others)), key=lambda at: abs(math.log(ratios[at])))
+            return others[nearest].alone_ms * ratios[nearest]
         key = traits.kernel, traits.groups
         plain = measured.get((traits.kernel.partition(CARRIER_MARK)[0], traits.groups))
         if use_measured and key in measured:
@@ -126,7 +124,7 @@ def find_costs(
         for each in own.lookups
     ]
     return Costs(
-        entry=entry,
+        course=course,
         launch_ms=tuple(times[each] + profile.launch_gap_ms for each in launches),
         capacity_bytes=tuple(
             capacity[each].size_bytes * (1 + profile.launch_gap_ms / times[each])

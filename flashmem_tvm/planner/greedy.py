@@ -55,8 +55,9 @@ def place_gates(problem: Problem, layout: Layout, wishes: Sequence[int | None]) 
 
     for visit, free_from in problem.arrivals(layout):
         gate, first = wishes[visit], problem.visits[visit].first_launch
-        if gate == UNGATED or first == 0:
+        if gate == UNGATED or (earliest := problem.first_gate(visit)) is None:
             continue
+        free_from = max(free_from, earliest)
         if gate is None or gate < free_from or not fits(visit, gate):
             # At `first` the launch waits for the whole upload, which needs no capacity.
             later = range(max(free_from, min(previous, first)), first + 1)

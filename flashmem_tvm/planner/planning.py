@@ -9,15 +9,18 @@ from dataclasses import dataclass
 
 from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
+from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.program import Plan, Program
+from flashmem_tvm.package.variables import Given
 from flashmem_tvm.planner.check import check_plan
-from flashmem_tvm.planner.costs import Goal, find_costs, find_entry
+from flashmem_tvm.planner.costs import Goal, find_costs
 from flashmem_tvm.planner.greedy import greedy, keep_order, place_gates, stream_order
 from flashmem_tvm.planner.layout import Needs
 from flashmem_tvm.planner.plan_file import PlanFile, program_key
 from flashmem_tvm.planner.problem import UNGATED, Choice, Problem
 from flashmem_tvm.planner.simulate import simulate
+from flashmem_tvm.profiling.budgets import streaming_budget
 from flashmem_tvm.profiling.profile import Profile
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.support.units import format_size
@@ -28,8 +31,11 @@ SPLIT_WEIGHTS = "split_weights"
 
 
 @dataclass(frozen=True)
-class Request:
-    """With no budget, the plan is for the smallest plus a tenth of the weights."""
+class Brief:
+    """What to plan for. With no budget, that is the smallest plus a tenth of the weights.
+
+    `given` has the shapes or the arrays of any inputs; the other sizes are at their bounds.
+    """
 
     profile: Profile
     budget_bytes: int | None = None
@@ -38,6 +44,7 @@ class Request:
     entry: str | None = None
     read_bytes_per_second: int | None = None
     time_limit_s: float = DEFAULT_TIME_LIMIT_S
+    given: Given | None = None
 
 
 @dataclass(frozen=True)
@@ -54,20 +61,15 @@ class Subject:
         return Subject(program, least - Needs(program).min_room_bytes, least)
 
     def budget_bytes(self, asked_bytes: int | None) -> int:
-        if asked_bytes is None:
-            return self.min_budget_bytes + self.program.weight_bytes // 10
-        if asked_bytes < self.min_budget_bytes:
-            raise Error(
-                f"budget {format_size(asked_bytes)} is too small for the package: it needs at "
-                f"least {self.min_budget_bytes} bytes, or {format_size(self.min_budget_bytes)}; "
-                "raise it, or compile with a smaller page size"
-            )
-        return asked_bytes
+        return streaming_budget(self.min_budget_bytes, self.program.weight_bytes, asked_bytes)
 
-    def problem(self, request: Request, use_measured: bool = True) -> Problem:
-        entry, rate = find_entry(self.program, request.entry), request.read_bytes_per_second
-        costs = find_costs(self.program, request.profile, entry, rate, use_measured)
-        return Problem(self.program, costs, request.goal)
+    def problem(
+        self, brief: Brief, use_measured: bool = True, course: Course | None = None
+    ) -> Problem:
+        course = course or specialise(self.program, brief.given, brief.entry)
+        rate = brief.read_bytes_per_second
+        costs = find_costs(self.program, brief.profile, course, rate, use_measured)
+        return Problem(self.program, costs, brief.goal)
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,16 @@ class Summary:
     ungated_uploads: int
     windows: dict[str, int]
     planning_s: float
+    shapes: str
+    assumptions: tuple[str, ...]
 
 
 def choice_at(problem: Problem, plan: Plan, room_bytes: int) -> Choice:
     """What the runtime makes of a plan in this room."""
-    entry = problem.costs.entry
+    entry = problem.course.number
     gates = plan.gates[entry] if entry < len(plan.gates) else ()
     layout = problem.needs.spend(plan, room_bytes, problem.costs.readers)
-    return Choice(layout, gates or (UNGATED,) * len(problem.visits))
+    return Choice(layout, problem.course_gates(gates))
 
 
 def as_plan(problem: Problem, choice: Choice, budget_bytes: int, pinned: frozenset[int]) -> Plan:
@@ -109,7 +113,9 @@ def as_plan(problem: Problem, choice: Choice, budget_bytes: int, pinned: frozens
         keep_order(problem, pinned, layout.kept),
         budget_bytes,
         stream_order(problem, layout.staging_chunks, layout.slots),
-        (*[()] * problem.costs.entry, choice.gates) if any(choice.gates) else (),
+        (*[()] * problem.course.number, problem.stored_gates(choice.gates))
+        if any(choice.gates)
+        else (),
     )
 
 
@@ -133,15 +139,15 @@ def find_pinned(program: Program, pins: Sequence[str]) -> frozenset[int]:
 
 
 def make_plan(
-    subject: Subject, request: Request, progress: Progress | None = None
+    subject: Subject, brief: Brief, progress: Progress | None = None
 ) -> tuple[PlanFile, Summary]:
     """A time limit of 0 gives the greedy plan, and needs no solver."""
-    if not 0 <= request.time_limit_s < math.inf:
-        raise Error(f"the time limit cannot be {request.time_limit_s}; give seconds, from 0")
+    if not 0 <= brief.time_limit_s < math.inf:
+        raise Error(f"the time limit cannot be {brief.time_limit_s}; give seconds, from 0")
     began, program = time.monotonic(), subject.program
-    budget_bytes = subject.budget_bytes(request.budget_bytes)
-    room_bytes, pinned = budget_bytes - subject.fixed_bytes, find_pinned(program, request.pins)
-    problem = subject.problem(request)
+    budget_bytes = subject.budget_bytes(brief.budget_bytes)
+    room_bytes, pinned = budget_bytes - subject.fixed_bytes, find_pinned(program, brief.pins)
+    problem = subject.problem(brief)
     least_bytes = problem.needs.layout(1, problem.needs.min_slots, pinned).size_bytes
     if least_bytes > room_bytes:
         raise Error(
@@ -150,10 +156,10 @@ def make_plan(
         )
     choice = greedy(problem, room_bytes, pinned)
     greedy_ms, windows = simulate(problem, choice).total_ms, {}
-    if request.time_limit_s:
+    if brief.time_limit_s:
         from flashmem_tvm.planner.rolling import improve
 
-        deadline = began + request.time_limit_s
+        deadline = began + brief.time_limit_s
         choice, counts = improve(problem, choice, room_bytes, pinned, deadline, progress)
         windows = vars(counts)
 
@@ -161,7 +167,7 @@ def make_plan(
     layout = choice_at(problem, as_plan(problem, choice, budget_bytes, pinned), room_bytes).layout
     choice = Choice(layout, place_gates(problem, layout, choice.gates))
     plan, timeline = as_plan(problem, choice, budget_bytes, pinned), simulate(problem, choice)
-    is_cold = request.goal is Goal.COLD
+    is_cold = brief.goal is Goal.COLD
     faults = check_plan(
         program, plan, room_bytes, problem.costs, is_cold, pinned, timeline.total_ms
     )
@@ -170,9 +176,9 @@ def make_plan(
     gates = [choice.gates[visit] for visit, _ in problem.arrivals(layout)]
     streaming = {page.slot_class for at, page in enumerate(program.pages) if at not in layout.kept}
     summary = Summary(
-        device=request.profile.device,
-        estimated=request.profile.estimated,
-        goal=request.goal,
+        device=brief.profile.device,
+        estimated=brief.profile.estimated,
+        goal=brief.goal,
         budget_bytes=budget_bytes,
         simulated_ms=timeline.total_ms,
         greedy_ms=greedy_ms,
@@ -187,6 +193,8 @@ def make_plan(
         ungated_uploads=gates.count(UNGATED),
         windows=windows,
         planning_s=time.monotonic() - began,
+        shapes=problem.course.describe(),
+        assumptions=problem.course.assumptions,
     )
-    device = request.profile.describe()
-    return PlanFile(program_key(program), device, request.goal, timeline.total_ms, plan), summary
+    device = brief.profile.describe()
+    return PlanFile(program_key(program), device, brief.goal, timeline.total_ms, plan), summary

@@ -1,10 +1,10 @@
-"""One entry of a package on one device, with the sums that simulating and planning both need."""
+"""One run of a package on one device, with the sums that simulating and planning both need."""
 
 import functools
 import heapq
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from flashmem_tvm.package.program import Program
@@ -17,7 +17,7 @@ UNGATED = 0
 
 @dataclass(frozen=True)
 class Choice:
-    """What a plan decides at one budget. `gates` is by visit."""
+    """What a plan decides at one budget. `gates` is by visit of the course."""
 
     layout: Layout
     gates: tuple[int, ...]
@@ -34,7 +34,9 @@ class Chunk:
 class Problem:
     def __init__(self, program: Program, costs: Costs, goal: Goal) -> None:
         self.program, self.costs, self.goal, self.needs = program, costs, goal, Needs(program)
-        self.visits = program.entries[costs.entry].visits
+        self.course = course = costs.course
+        self.visits = course.entry.visits
+        self._repeats = Counter(course.visits)
         self.sizes = [program.pages[visit.page].size_bytes for visit in self.visits]
         self.visits_of: dict[int, list[int]] = defaultdict(list)
         for number, visit in enumerate(self.visits):
@@ -56,18 +58,54 @@ class Problem:
         is_first = self.visits_of[self.visits[visit].page][0] == visit
         return not is_kept or (self.goal is Goal.COLD and is_first)
 
+    def first_gate(self, visit: int) -> int | None:
+        """A gate must mean the same on every path, so it follows a launch of the visit's stretch.
+
+        None if there is no such launch, or if a loop makes the visit again.
+        """
+        first = self.visits[visit].first_launch
+        earliest = self.course.stretch_start(first) + 1
+        is_once = self._repeats[self.course.visits[visit]] == 1
+        return earliest if is_once and earliest <= first else None
+
+    def stored_gates(self, gates: Sequence[int]) -> tuple[int, ...]:
+        """The course's gates in the package's numbers. A visit that it does not make has none."""
+        stored = [UNGATED] * len(self.program.entries[self.course.number].visits)
+        for visit, gate in zip(self.course.visits, gates, strict=True):
+            stored[visit] = gate and self.course.launches[gate]
+        return tuple(stored)
+
+    def course_gates(self, stored: Sequence[int]) -> tuple[int, ...]:
+        """The reverse. A gate before its stretch is open by the time that the run gets there."""
+        gates = []
+        for number, visit in zip(self.course.visits, self.visits, strict=True):
+            first = visit.first_launch
+            gate = first - (self.course.launches[first] - stored[number]) if stored else UNGATED
+            gates.append(gate if gate > self.course.stretch_start(first) else UNGATED)
+        return tuple(gates)
+
     def arrivals(self, layout: Layout) -> Iterator[tuple[int, int]]:
-        """Each visit whose page is read, and the first launch during which it can have a slot."""
-        busy_until: list[list[int]] = [[] for _ in layout.slots]
-        for number, visit in enumerate(self.visits):
+        """Each visit whose page is read, and the first launch during which it can have a slot.
+
+        A loop's next pass finds a page that no other has displaced from its slot.
+        """
+        # By class, when each slot is free and which of the package's visits filled it.
+        in_use: list[list[tuple[int, int]]] = [[] for _ in layout.slots]
+        for number, (visit, own) in enumerate(zip(self.visits, self.course.visits, strict=True)):
             if visit.page in layout.kept:
                 if self.is_read(number, True):
                     yield number, 0
                 continue
             slot_class = self.needs.class_of[visit.page]
-            slots = busy_until[slot_class]
-            yield number, heapq.heappop(slots) if len(slots) == layout.slots[slot_class] else 0
-            heapq.heappush(slots, visit.last_launch + 1)
+            slots = in_use[slot_class]
+            if self._repeats[own] > 1 and (same := [each for each in slots if each[1] == own]):
+                slots.remove(same[0])
+                heapq.heapify(slots)
+            elif len(slots) == layout.slots[slot_class]:
+                yield number, heapq.heappop(slots)[0]
+            else:
+                yield number, 0
+            heapq.heappush(slots, (visit.last_launch + 1, own))
 
     def output_ms(self, layout: Layout) -> float:
         """Large outputs leave through every chunk of staging at once."""

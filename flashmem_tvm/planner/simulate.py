@@ -1,7 +1,7 @@
 """A simulator of the runtime: one flash, a ring of staging, an upload queue and a compute queue.
 
-Pages are read in the order of their visits. Every time is a maximum of earlier times plus a cost,
-so more staging, more slots or more kept pages can only make it earlier.
+Pages are read in the order of their visits, and never ahead of a jump. Every time is a maximum of
+earlier times plus a cost, so more staging, slots or kept pages can only make it earlier.
 """
 
 from collections import deque
@@ -27,6 +27,7 @@ class Timeline:
 
 def simulate(problem: Problem, choice: Choice, with_spans: bool = False) -> Timeline:
     costs, visits, layout = problem.costs, problem.visits, choice.layout
+    course = problem.course
     free_from = dict(problem.arrivals(layout))
     durations = list(costs.launch_ms)
     for visit in free_from:
@@ -42,15 +43,23 @@ def simulate(problem: Problem, choice: Choice, with_spans: bool = False) -> Time
     staging = deque([0.0] * layout.staging_chunks)
     read, uploaded, computed = costs.rows_ms, 0.0, problem.begin_ms
     queued: list[float] = []  # when the host can queue each launch
+    reached: list[float] = []  # by launch, when the latest read-back before it has ended
     launch_ends: list[float] = []
     read_ends: list[float] = []
     upload_ends: list[float] = []
     for launch, duration in enumerate(durations):
+        reached.append(reached[-1] if reached else 0.0)
+        if launch in course.read_backs:
+            # The device is idle until the host has the answer and queues the next launch.
+            reached[-1] = computed + costs.handoff_ms
+            computed += 2 * costs.handoff_ms
         while (visit := len(read_ends)) < len(visits) and visits[visit].first_launch == launch:
             if visit in free_from:
                 gate, page = max(choice.gates[visit], free_from[visit]), visits[visit].page
                 may_upload = launch_ends[gate - 1] + costs.handoff_ms if gate else 0.0
-                may_read = queued[gate - 1] if gate else 0.0
+                earlier = max(gate, course.stretch_start(launch))
+                may_read = queued[earlier - 1] if earlier else 0.0
+                may_read = max(may_read, reached[course.stretch_start(launch)])
                 if costs.maps_pages:
                     may_read = max(may_read, may_upload)
                 for chunk in problem.chunks(page, threads):
@@ -64,7 +73,7 @@ def simulate(problem: Problem, choice: Choice, with_spans: bool = False) -> Time
                 computed = max(computed, uploaded + costs.handoff_ms)
             read_ends.append(read)
             upload_ends.append(uploaded)
-        queued.append(max(problem.begin_ms, read))
+        queued.append(max(problem.begin_ms, read, reached[-1]))
         computed += duration
         launch_ends.append(computed)
         if with_spans:

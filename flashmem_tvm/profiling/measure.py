@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.file import CHUNK_BYTES, read_program
 from flashmem_tvm.package.program import Format, Program
-from flashmem_tvm.planner.planning import Subject
 from flashmem_tvm.profiling import probes
+from flashmem_tvm.profiling.budgets import streaming_budget
 from flashmem_tvm.profiling.profile import (
     MAX_READERS,
     LaunchTimes,
@@ -27,8 +28,8 @@ from flashmem_tvm.profiling.profile import (
     Transfer,
     UnderLoad,
 )
-from flashmem_tvm.runtime import Model, Span
-from flashmem_tvm.runtime.inputs import match_inputs
+from flashmem_tvm.profiling.traces import follow
+from flashmem_tvm.runtime import Model, Span, inspect
 from flashmem_tvm.runtime.pool import LocalPool, Pool
 from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.support.progress import Progress, track
@@ -56,14 +57,22 @@ def measure(
     inputs: Mapping[str, np.ndarray] | None = None,
     budget_bytes: int | None = None,
     progress: Progress | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Profile:
-    """Each package runs once within `budget_bytes`, on `inputs` or on made-up ones."""
+    """Each package runs once within `budget_bytes`, on `inputs` or on made-up ones of `shapes`."""
     for package in packages:
-        Subject.read(package).budget_bytes(budget_bytes)
+        _budget(package, budget_bytes)
+        specialise(read_program(package), inputs or shapes)
     profile = measure_device(packages[0], pool, progress)
     for package in track(packages, "Timing launches", progress):
-        profile = add_package(profile, package, pool, inputs, budget_bytes)
+        own = sample_inputs(package, shapes=shapes) if inputs is None else inputs
+        profile = add_package(profile, package, pool, own, budget_bytes)
     return profile
+
+
+def _budget(package: Path, asked_bytes: int | None) -> int:
+    info = inspect(package)
+    return streaming_budget(info.min_budget_bytes, info.weight_bytes, asked_bytes)
 
 
 @contextlib.contextmanager
@@ -174,13 +183,13 @@ def add_package(
     budget_bytes: int | None = None,
 ) -> Profile:
     """Adds a package's launches, and takes the load time and the best read rate from its run."""
-    subject = Subject.read(package)
-    program, arrival = subject.program, "read" if profile.maps_pages else "upload"
-    probed = _probe_launches(package, program, pool, profile.readers, arrival)
+    program, arrival = read_program(package), "read" if profile.maps_pages else "upload"
     inputs = sample_inputs(package) if inputs is None else inputs
-    with pool.load(package, subject.budget_bytes(budget_bytes), evict=True) as model:
-        entry = program.entries[match_inputs(model.info.entries, inputs, None)[0]]
+    with pool.load(package, _budget(package, budget_bytes), evict=True) as model:
         spans, load_ms = model.trace(inputs), model.stats.load_ms
+    course, spans = follow(program, inputs, spans)
+    entry = course.entry
+    probed = _probe_launches(package, program, course, pool, profile.readers, arrival)
 
     # The probe repeats a launch, with its operands in the cache, so it gives only the ratios.
     in_place: dict[tuple[str, int], list[float]] = defaultdict(list)
@@ -213,17 +222,17 @@ def add_package(
 
 
 def _probe_launches(
-    package: Path, program: Program, pool: Pool, readers: int, arrival: str
+    package: Path, program: Program, course: Course, pool: Pool, readers: int, arrival: str
 ) -> dict[Traits, list[tuple[int, float, float]]]:
     """For each time that a launch ran: the bytes that arrived, its duration, and its period.
 
     The period starts when the launch before ends, as an upload may delay a launch too.
     """
     samples: dict[Traits, list[tuple[int, float, float]]] = defaultdict(list)
-    if not any(entry.launches for entry in program.entries):
+    if not (subjects := probes.distinct_launches(program, course)):
         return samples
     with _probe_path(package, pool) as path:
-        probe = probes.write_launch_probe(path, package, program, readers)
+        probe = probes.write_launch_probe(path, package, program, subjects, readers)
         with pool.load(path, probe.budget_bytes) as model:
             trial = {"steps": np.int32(_TRIAL_STEPS)}
             trial_ms = min(model.profile(trial, entry="wait")[0] for _ in range(2))

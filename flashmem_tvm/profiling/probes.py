@@ -1,6 +1,7 @@
 """Packages that exist to be timed. They are ordinary ones, so they also run behind a tracker."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from xxhash import xxh64_intdigest
 
 from flashmem_tvm import runtime
+from flashmem_tvm.package.course import Course
 from flashmem_tvm.package.file import Writer, replace_program
 from flashmem_tvm.package.program import (
     STAGING_STEP,
@@ -17,11 +19,13 @@ from flashmem_tvm.package.program import (
     Format,
     Kernel,
     Launch,
+    Operation,
     Page,
     Plan,
     Program,
     SlotClass,
     Tensor,
+    Term,
     Visit,
 )
 from flashmem_tvm.planner.layout import Needs
@@ -155,21 +159,54 @@ class LaunchProbe:
     subjects: dict[int, Traits]  # by the probe's launch number
 
 
-def write_launch_probe(path: Path, package: Path, program: Program, readers: int) -> LaunchProbe:
-    distinct = {
-        (launch.kernel, launch.groups): (entry, launch)
+@dataclass(frozen=True)
+class Probed:
+    """A launch, the entry whose visits it names, and the values of its TERM arguments."""
+
+    entry: Entry
+    launch: Launch
+    terms: Mapping[int, int]
+
+
+def distinct_launches(program: Program, course: Course) -> list[Probed]:
+    """Those that are the same in any run, and those of this run whose sizes are known."""
+    fixed = (
+        Probed(entry, launch, {})
         for entry in program.entries
         for launch in entry.launches
-    }
+        if launch.live is None and all(a.kind is not ArgumentKind.TERM for a in launch.arguments)
+    )
+    # A loop's first pass stands for the others.
+    places = {number: at for at, number in reversed(list(enumerate(course.launches)))}
+    live = (
+        Probed(course.entry, course.entry.launches[at], terms)
+        for at in sorted(places.values())
+        if (terms := course.terms[at]) is not None
+    )
+    return list({(e.launch.kernel, e.launch.groups): e for e in (*fixed, *live)}.values())
+
+
+def write_launch_probe(
+    path: Path, package: Path, program: Program, distinct: Sequence[Probed], readers: int
+) -> LaunchProbe:
     has_images = any(each.format is not Format.BUFFER for each in program.slot_classes)
     classes = (*program.slot_classes, _slot_class(has_images, _LOADS_BYTES[-1]))
     # A kernel's time hardly depends on its weights' values, so one real page stands for each class.
     largest = {page.slot_class: page for page in sorted(program.pages, key=lambda p: p.size_bytes)}
     stand_ins = {slot_class: number for number, slot_class in enumerate(largest)}
 
-    def argument(entry: Entry, old: Argument) -> Argument:
+    terms = [Term(Operation.CONSTANT, 0)]
+
+    def argument(probed: Probed, old: Argument) -> Argument:
+        if old.kind is ArgumentKind.TERM:
+            if (value := probed.terms[old.value]) >= 0:
+                return Argument(ArgumentKind.SCALAR, value)
+            terms.extend(
+                [Term(Operation.CONSTANT, -value), Term(Operation.SUBTRACT, 0, len(terms))]
+            )
+            return Argument(old.kind, len(terms) - 1)
         if old.kind is ArgumentKind.PAGE:
-            page = program.pages[entry.visits[old.value].page]
+            page = program.pages[probed.entry.visits[old.value].page]
             return Argument(old.kind, stand_ins[page.slot_class])
         return Argument(ArgumentKind.SCALAR) if old.kind is ArgumentKind.INPUT_SCALAR else old
 
@@ -177,8 +214,9 @@ def write_launch_probe(path: Path, package: Path, program: Program, readers: int
     loads: list[Visit] = []
     gates = [0] * len(stand_ins)
     subjects: dict[int, Traits] = {}
-    for entry, launch in distinct.values():
-        arguments = tuple(argument(entry, each) for each in launch.arguments)
+    for probed in distinct:
+        launch = probed.launch
+        arguments = tuple(argument(probed, each) for each in launch.arguments)
         for load in (None, *range(len(_LOADS_BYTES))):
             launches.append(_WAIT)
             gate = len(launches)
@@ -191,7 +229,7 @@ def write_launch_probe(path: Path, package: Path, program: Program, readers: int
     visits = [Visit(page, 0, len(launches) - 1) for page in stand_ins.values()] + loads
     arena_bytes = max(16, *(entry.arena_bytes for entry in program.entries))
     entries = tuple(
-        dataclasses.replace(entry, arena_bytes=arena_bytes, inputs=(_STEPS,))
+        dataclasses.replace(entry, arena_bytes=arena_bytes, inputs=(_STEPS,), terms=tuple(terms))
         for entry in (_entry("wait", [_WAIT]), _entry("launches", launches, visits))
     )
 

@@ -8,13 +8,15 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.cli.flags import parse_shapes
+from flashmem_tvm.cli.parsing import parse_run_shapes, parse_shapes, parse_values
 from tests.frontends.harness import assert_close, floats, make_model, run_onnxruntime
 from tests.small_models import dense, node
 
@@ -117,6 +119,35 @@ def test_shapes_are_read_as_people_write_them():
     for flags in (["1x128"], ["a=1x-2"], ["a=1.5"], ["a=1", "a=2", "a=3", "b=1", "b=2"]):
         with pytest.raises(flashmem.Error, match="--shape"):
             parse_shapes(flags)
+
+
+def test_ranges_include_their_end():
+    for text in ("1x1..512", "[1, 1 .. 512]", "1x1...512", "1x1-512", "1\u00d71\u2026512"):
+        assert parse_shapes([f"a={text}"]) == [{"a": (1, range(1, 513))}]
+    assert parse_shapes(["a=4..4x32..64:32x0..2"]) == [{"a": (4, range(32, 65, 32), range(3))}]
+    for text in ("1x512..1", "1x..512", "1x1..", "1:512", "1..2..3", "1..8:0", "1..8:3"):
+        with pytest.raises(flashmem.Error, match=r"--shape.*write it like.*1\.\.512"):
+            parse_shapes([f"a={text}"])
+    assert parse_run_shapes(["a=1x7", "b=2", "a=1,7"]) == {"a": (1, 7), "b": (2,)}
+    for flags in (["a=1x1..7"], ["a=1", "a=2"]):
+        with pytest.raises(flashmem.Error, match=r"--at .* one shape, with no range"):
+            parse_run_shapes(flags, "--at")
+
+
+def test_values_are_read_as_people_write_them():
+    texts = {"16000": 16000, " -3": -3, "TRUE": True, "false": False, ".5": 0.5, "1E-3": 0.001}
+    texts |= {"-inf": -np.inf, "1,2": (1, 2), "[[1, 2], [3, 4]]": [[1, 2], [3, 4]], "[]": []}
+    for text, value in texts.items():
+        assert repr(parse_values([f"a=b={text}"])) == repr({"a=b": value})
+    for flags in (["16000"], ["a="], ["a=16k"], ["a='1'"], ["a=[1, [2]]"], ["a=1", "a=2"]):
+        with pytest.raises(flashmem.Error, match="--value"):
+            parse_values(flags)
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    done = flashmem_("--version")
+    assert (done.returncode, done.stdout) == (0, f"flashmem {project['version']}\n")
 
 
 @pytest.mark.parametrize("fault", ["full disk", signal.SIGINT, signal.SIGKILL], ids=str)

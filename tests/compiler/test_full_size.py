@@ -8,7 +8,7 @@ import pytest
 
 import flashmem_tvm as flashmem
 from benchmarks.models import export
-from flashmem_tvm.tools.bench.fresh_process import Request, probe_locally
+from flashmem_tvm.tools.bench.fresh_process import Setup, probe_locally
 from flashmem_tvm.tools.check.accuracy import compare
 from tests.runtime.spy import loaded_spy, spy  # noqa: F401
 
@@ -98,7 +98,7 @@ def test_the_process_grows_by_the_peak_and_the_drivers_share(models, alone):
     """The driver's share is what it adds with no budget, where the peak is ten times as large."""
     model, budget = models["bert_base"], BUDGETS["bert_base"]
     streamed, resident = (
-        probe_locally(Request(str(model.package), "cpu", limit, None, 0), model.inputs, "cached")
+        probe_locally(Setup(str(model.package), "cpu", limit, None, 0), model.inputs, "cached")
         for limit in (budget, None)
     )
     shares = [each.host_memory_bytes - each.peak_bytes for each in (streamed, resident)]

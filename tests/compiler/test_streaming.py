@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.tools.bench.fresh_process import Request, probe_locally
+from flashmem_tvm.tools.bench.fresh_process import Setup, probe_locally
 from tests.frontends.harness import assert_close, run_onnxruntime
 from tests.runtime.spy import loaded_spy, spy  # noqa: F401
 from tests.small_models import dense
@@ -34,7 +34,7 @@ def test_the_drivers_count_agrees_with_the_runtimes(large, spy):  # noqa: F811
 
 def test_the_process_grows_by_the_budget_and_the_drivers_share(large, tmp_path):
     def probe(path, inputs, budget):
-        return probe_locally(Request(str(path), "cpu", budget, None, 0), inputs, "cached")
+        return probe_locally(Setup(str(path), "cpu", budget, None, 0), inputs, "cached")
 
     path, inputs, _ = large
     # The same kernel with one layer's weights shows what the driver itself takes.

@@ -4,6 +4,7 @@ import dataclasses
 import random
 
 from flashmem_tvm.lowering.default_plan import default_plan
+from flashmem_tvm.package.course import specialise
 from flashmem_tvm.package.program import (
     Entry,
     Format,
@@ -85,7 +86,7 @@ def small_problem(rng: random.Random) -> Problem:
     sizes = (UNIT_BYTES, 8 * UNIT_BYTES)
     rates = [ReadRate(s, n, 1e6 * UNIT_BYTES / period_us * n / 2) for s in sizes for n in (1, 2)]
     costs = Costs(
-        entry=0,
+        course=specialise(program),
         launch_ms=tuple(rng.randint(2, 20) / 100 for _ in range(launches)),
         capacity_bytes=tuple(rng.choice((0, 4, 8, 99)) * UNIT_BYTES for _ in range(launches)),
         slowdown_ms_per_byte=tuple(rng.choice((0, 2, 15)) * 1e-6 for _ in range(launches)),

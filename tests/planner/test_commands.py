@@ -9,24 +9,16 @@ import sys
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 from flashmem_tvm import Error, inspect, load
-from flashmem_tvm.cli import app
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.profiling.profile import Profile
 from flashmem_tvm.rpc_tools import local_tracker
+from tests.cli.invoke import flashmem
 from tests.runtime.packages import write_chain
 
 HOSTILE = '</title></td><script>alert(1)</script><img src=x onerror="alert(2)">&amp;'
-
-
-def flashmem(*arguments):
-    """What the command prints with --json."""
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
 
 
 def named(program):

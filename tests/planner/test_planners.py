@@ -14,7 +14,7 @@ from flashmem_tvm.planner import check
 from flashmem_tvm.planner.check import check_plan
 from flashmem_tvm.planner.costs import Goal
 from flashmem_tvm.planner.greedy import greedy
-from flashmem_tvm.planner.planning import Request, as_plan, choice_at, make_plan
+from flashmem_tvm.planner.planning import Brief, as_plan, choice_at, make_plan
 from flashmem_tvm.planner.problem import Choice
 from flashmem_tvm.planner.simulate import simulate
 from flashmem_tvm.planner.solver import Window, solve_window
@@ -81,7 +81,7 @@ def test_on_small_cases_the_solver_matches_brute_force():
     assert beats_greedy >= 5 and pays_for_capacity >= 5
 
 
-def random_request(seed, pages=26):
+def random_brief(seed, pages=26):
     rng = random.Random(seed)
     subject = subject_of(random_program(rng, pages, 2 * pages, chunks=rng.choice((1, 8))))
     spare_bytes = int(subject.program.weight_bytes * rng.choice((0, 0.1, 0.3, 0.7, 2)))
@@ -89,17 +89,17 @@ def random_request(seed, pages=26):
     pins = (
         ["w7", "w1?"][: rng.randrange(3)] if spare_bytes > subject.program.weight_bytes / 2 else []
     )
-    return subject, Request(random_profile(rng), budget_bytes, goal, pins, time_limit_s=0.3)
+    return subject, Brief(random_profile(rng), budget_bytes, goal, pins, time_limit_s=0.3)
 
 
 def test_every_plan_passes_the_checker_and_none_is_worse_than_greedy():
     gains, gated = 0, 0
     for seed in range(12):
-        subject, request = random_request(seed)
-        saved, summary = make_plan(subject, dataclasses.replace(request, time_limit_s=2))
-        problem, room_bytes = subject.problem(request), request.budget_bytes
-        pinned = [7, *range(10, 20)][: (0, 1, 11)[len(request.pins)]]
-        is_cold = request.goal is Goal.COLD
+        subject, brief = random_brief(seed)
+        saved, summary = make_plan(subject, dataclasses.replace(brief, time_limit_s=2))
+        problem, room_bytes = subject.problem(brief), brief.budget_bytes
+        pinned = [7, *range(10, 20)][: (0, 1, 11)[len(brief.pins)]]
+        is_cold = brief.goal is Goal.COLD
         arguments = room_bytes, problem.costs, is_cold, pinned, summary.simulated_ms
         assert check_plan(subject.program, saved.plan, *arguments) == [], seed
         timeline = simulate(problem, choice_at(problem, saved.plan, room_bytes))
@@ -111,11 +111,11 @@ def test_every_plan_passes_the_checker_and_none_is_worse_than_greedy():
 
 @pytest.mark.parametrize("seed", range(12))
 def test_more_budget_is_never_slower_with_one_plan(seed):
-    subject, request = random_request(seed)
-    plan = make_plan(subject, dataclasses.replace(request, time_limit_s=0.1))[0].plan
+    subject, brief = random_brief(seed)
+    plan = make_plan(subject, dataclasses.replace(brief, time_limit_s=0.1))[0].plan
     budgets = subject.min_budget_bytes + np.linspace(0, 2 * subject.program.weight_bytes, 60)
     for goal in Goal:
-        problem = subject.problem(dataclasses.replace(request, goal=goal))
+        problem = subject.problem(dataclasses.replace(brief, goal=goal))
         times = [simulate(problem, choice_at(problem, plan, int(b))).total_ms for b in budgets]
         assert max(np.diff(times)) <= 1e-9
         assert goal is Goal.COLD or times[-1] < times[0]
@@ -123,25 +123,25 @@ def test_more_budget_is_never_slower_with_one_plan(seed):
 
 @pytest.mark.parametrize("seed", [0, 1, 2, 205, 235, 317])
 def test_more_budget_is_never_slower_when_each_is_planned(seed):
-    subject, request = random_request(seed)
-    problem = subject.problem(request)
+    subject, brief = random_brief(seed)
+    problem = subject.problem(brief)
     budgets = subject.min_budget_bytes + np.linspace(0, 2 * subject.program.weight_bytes, 25)
     times = [simulate(problem, greedy(problem, int(budget))).total_ms for budget in budgets]
     assert max(np.diff(times)) <= 1.1e-3  # Candidates are compared to a microsecond.
 
 
 def test_the_time_limit_holds_for_a_long_program():
-    subject, request = random_request(2, pages=600)
+    subject, brief = random_brief(2, pages=600)
     began = time.process_time()
-    _, summary = make_plan(subject, dataclasses.replace(request, time_limit_s=1))
+    _, summary = make_plan(subject, dataclasses.replace(brief, time_limit_s=1))
     assert time.process_time() - began < 2 and sum(summary.windows.values()) > 40
 
 
 def test_pins_that_cannot_be_met_are_refused():
-    subject, request = random_request(0)
+    subject, brief = random_brief(0)
     with pytest.raises(Error, match=r"no page holds a weight named 'v1'.* such as 'w0'"):
-        make_plan(subject, dataclasses.replace(request, pins=["v1"]))
-    tight = dataclasses.replace(request, pins=["w*"], budget_bytes=subject.min_budget_bytes)
+        make_plan(subject, dataclasses.replace(brief, pins=["v1"]))
+    tight = dataclasses.replace(brief, pins=["w*"], budget_bytes=subject.min_budget_bytes)
     with pytest.raises(Error, match=r"cannot hold the pinned weights: they need \d+") as refusal:
         make_plan(subject, tight)
     needed = int(str(refusal.value).split("they need ")[1].split()[0])
@@ -151,8 +151,8 @@ def test_pins_that_cannot_be_met_are_refused():
 
 
 def test_the_checker_finds_each_kind_of_fault():
-    subject, request = random_request(1)
-    problem, room_bytes = subject.problem(request), subject.min_budget_bytes
+    subject, brief = random_brief(1)
+    problem, room_bytes = subject.problem(brief), subject.min_budget_bytes
     plan = as_plan(problem, greedy(problem, room_bytes), room_bytes, frozenset())
     firsts = tuple(visit.first_launch for visit in problem.visits)
     no_capacity = dataclasses.replace(problem.costs, capacity_bytes=(0,) * 52)

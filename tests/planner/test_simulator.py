@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from flashmem_tvm import Engine, inspect, load
+from flashmem_tvm.package.course import specialise
 from flashmem_tvm.package.program import Page, Visit
 from flashmem_tvm.planner.costs import Costs, Flash, Goal
 from flashmem_tvm.planner.layout import SLOT_RECORD_BYTES, Needs
-from flashmem_tvm.planner.planning import Request, Subject, choice_at, make_plan
+from flashmem_tvm.planner.planning import Brief, Subject, choice_at, make_plan
 from flashmem_tvm.planner.problem import Choice, Problem
 from flashmem_tvm.planner.simulate import simulate
 from flashmem_tvm.profiling.estimates import ESTIMATES
@@ -33,7 +34,9 @@ def pipeline(read_ms, upload_ms, launch_ms, staging, slots, kept=(), gates=None,
     )
     flash, upload = Flash((ReadRate(8000, 1, 8e6 / read_ms),)), Transfer(0, 8e6 / upload_ms)
     by_launch = ((value,) * PAGES for value in (launch_ms, 8000, 0))
-    costs = Costs(0, *by_launch, 8000 / upload_ms, flash, 4, False, upload, upload)
+    costs = Costs(
+        specialise(program), *by_launch, 8000 / upload_ms, flash, 4, False, upload, upload
+    )
     problem = Problem(program, dataclasses.replace(costs, **others), Goal.REPEATED)
     choice = Choice(problem.needs.layout(staging, (slots, 0), kept), gates or (0,) * PAGES)
     timeline = simulate(problem, choice, with_spans=True)
@@ -70,7 +73,7 @@ def test_the_runtime_spends_a_budget_as_the_simulator_does(tmp_path, chain, is_p
     path = shutil.copyfile(chain.path, tmp_path / "m.fmem")
     if is_planned:
         budget_bytes = inspect(path).min_budget_bytes + chain.page_bytes // 2
-        make_plan(Subject.read(path), Request(PHONE, budget_bytes, time_limit_s=0))[0].apply(path)
+        make_plan(Subject.read(path), Brief(PHONE, budget_bytes, time_limit_s=0))[0].apply(path)
     subject, info = Subject.read(path), inspect(path)
     needs, kept_counts = Needs(subject.program), set()
     for budget in (
@@ -90,10 +93,10 @@ def test_the_runtime_spends_a_budget_as_the_simulator_does(tmp_path, chain, is_p
 def test_repeated_runs_in_half_the_weights_read_what_and_as_long_as_simulated(tmp_path):
     sample, rate = write_chain(tmp_path / "m.fmem", layers=120), 10_000_000
     weight_bytes = sample.program.weight_bytes
-    request = Request(PHONE, weight_bytes // 2, Goal.REPEATED, (), None, rate, time_limit_s=0.5)
-    make_plan(Subject.read(sample.path), request)[0].apply(sample.path)
+    brief = Brief(PHONE, weight_bytes // 2, Goal.REPEATED, (), None, rate, time_limit_s=0.5)
+    make_plan(Subject.read(sample.path), brief)[0].apply(sample.path)
     subject = Subject.read(sample.path)
-    problem = subject.problem(request)
+    problem = subject.problem(brief)
     choice = choice_at(problem, subject.program.plan, weight_bytes // 2 - subject.fixed_bytes)
     timeline, runs = simulate(problem, choice), []
     with load(sample.path, weight_bytes // 2, read_rate=rate) as model:

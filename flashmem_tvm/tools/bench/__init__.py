@@ -10,10 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from flashmem_tvm.package.course import specialise
+from flashmem_tvm.package.file import read_program
+from flashmem_tvm.profiling.traces import follow
 from flashmem_tvm.runtime.pool import LocalPool, Pool, Size
 from flashmem_tvm.support.progress import Progress, track
 from flashmem_tvm.support.units import parse_rate, parse_size
-from flashmem_tvm.tools.bench.fresh_process import Probe, Request, probe_locally, probe_remotely
+from flashmem_tvm.tools.bench.fresh_process import Probe, Setup, probe_locally, probe_remotely
 from flashmem_tvm.tools.bench.read_floor import best_read_ms, bytes_needed
 
 
@@ -36,6 +39,7 @@ class Benchmark:
     host_memory_bytes: int | None
     device_memory_bytes: int | None
     same_bits: bool
+    shapes: str
 
 
 def bench(
@@ -47,7 +51,11 @@ def bench(
     repeat: int = 3,
     progress: Progress | None = None,
 ) -> Benchmark:
-    needed = bytes_needed(package)
+    program = read_program(package)
+    if (course := specialise(program, inputs)).assumptions:
+        with pool.load(package, budget) as model:
+            course = follow(program, inputs, model.trace(inputs))[0]
+    needed = bytes_needed(package, course)
     probes: dict[str, list[Probe]] = defaultdict(list)
     reads: list[float] = []
     # The first step also fills the kernel cache.
@@ -63,8 +71,8 @@ def bench(
         if step == "read":
             reads.append(best_read_ms(package, needed))
         elif isinstance(pool, LocalPool):
-            request = Request(str(package), pool.device, limit, read_rate, later_runs)
-            probes[step].append(probe_locally(request, inputs, step))
+            setup = Setup(str(package), pool.device, limit, read_rate, later_runs)
+            probes[step].append(probe_locally(setup, inputs, step))
         else:
             with pool.load(package, limit, read_rate, evict=step == "evicted") as model:
                 probes[step].append(probe_remotely(model, inputs, later_runs))
@@ -92,4 +100,5 @@ def bench(
         host_memory_bytes=cached.host_memory_bytes,
         device_memory_bytes=cached.device_memory_bytes,
         same_bits=len({each.digest for group in probes.values() for each in group}) == 1,
+        shapes=course.describe(),
     )

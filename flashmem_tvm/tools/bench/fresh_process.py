@@ -33,7 +33,7 @@ KERNEL_CACHES = (
 
 
 @dataclass(frozen=True)
-class Request:
+class Setup:
     package: str
     device: str | int | None
     budget: Size
@@ -53,15 +53,15 @@ class Probe:
     device_memory_bytes: int | None = None
 
 
-def probe_locally(request: Request, inputs: Arrays, start: str) -> Probe:
+def probe_locally(setup: Setup, inputs: Arrays, start: str) -> Probe:
     """`start` is "evicted" or "first ever"; any other finds the file and the kernels cached."""
-    (evict if start == "evicted" else cache)(Path(request.package))
+    (evict if start == "evicted" else cache)(Path(setup.package))
     with tempfile.TemporaryDirectory(prefix="flashmem-") as folder:
         npz.write(Path(folder, "inputs.npz"), inputs)
         empty_caches = dict.fromkeys(KERNEL_CACHES, folder) if start == "first ever" else {}
         program = f"import {quick_start.__name__} as first; first.hide_torch(); "
         program += f"import {__name__} as probe; probe.main()"
-        command = [sys.executable, "-c", program, json.dumps(dataclasses.asdict(request)), folder]
+        command = [sys.executable, "-c", program, json.dumps(dataclasses.asdict(setup)), folder]
         child = subprocess.run(
             command, capture_output=True, text=True, env=os.environ | empty_caches
         )
@@ -85,25 +85,25 @@ def probe_remotely(model: Model, inputs: Arrays, later_runs: int) -> Probe:
 
 
 def main() -> None:
-    request, folder = Request(**json.loads(sys.argv[1])), Path(sys.argv[2])
+    setup, folder = Setup(**json.loads(sys.argv[1])), Path(sys.argv[2])
     try:
-        probe = _probe_here(request, npz.read(folder / "inputs.npz"))
+        probe = _probe_here(setup, npz.read(folder / "inputs.npz"))
     except Error as error:
         sys.exit(str(error))
     (folder / "probe.json").write_text(json.dumps(dataclasses.asdict(probe)))
 
 
-def _probe_here(request: Request, inputs: Arrays) -> Probe:
-    with Engine(request.budget, request.device, request.read_rate) as engine:
+def _probe_here(setup: Setup, inputs: Arrays) -> Probe:
+    with Engine(setup.budget, setup.device, setup.read_rate) as engine:
         meter = MemoryMeter(os.getpid(), NvidiaCards.behind(engine.device.platform))
         start = time.perf_counter()
-        model = engine.load(request.package)
+        model = engine.load(setup.package)
         outputs = model.run(inputs)
         cold_ms = (time.perf_counter() - start) * 1e3
         # A first run frees nothing on the device, so what is in use now is its peak.
         host_bytes, device_bytes = meter.host_bytes(), meter.device_bytes()
         digest, later_ms = _digest(outputs), []
-        for _ in range(request.later_runs):
+        for _ in range(setup.later_runs):
             del outputs
             model.reset_state()
             start = time.perf_counter()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.support.page_cache import evict
 
@@ -18,15 +19,19 @@ _WAYS = ((True, 8, 512 << 10), (True, 4, 4 << 20), (False, 4, 4 << 20))
 _HUGE_PAGE_BYTES = 2 << 20
 
 
-def bytes_needed(package: Path) -> int:
+def bytes_needed(package: Path, course: Course | None = None) -> int:
     """The weights that one run uses, once each and unpadded. Of a table, only the rows it reads."""
     program = read_program(package)
-    entry, tables = program.entries[0], program.tables
+    entry, tables = (course or specialise(program)).entry, program.tables
     rows = sum(
         math.prod(entry.inputs[each.input].shape) * tables[each.table].row_bytes
-        for each in entry.lookups
+        for each in set(entry.lookups)
     )
-    return program.weight_bytes - sum(table.rows * table.row_bytes for table in tables) + rows
+    paged_bytes = program.weight_bytes - sum(table.rows * table.row_bytes for table in tables)
+    # A package records only the sum of its pages' padding, so each is taken to have its share.
+    sizes = [page.size_bytes for page in program.pages]
+    used = sum(sizes[page] for page in {visit.page for visit in entry.visits})
+    return paged_bytes * used // (sum(sizes) or 1) + rows
 
 
 def best_read_ms(path: Path, size_bytes: int) -> float:

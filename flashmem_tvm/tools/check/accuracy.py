@@ -1,7 +1,7 @@
 """Comparing a package's outputs with those of the model's own runtime."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,9 @@ from flashmem_tvm.errors import Error
 
 @dataclass(frozen=True)
 class Agreement:
-    """`error` is max |y - reference| / max |reference|; infinite if NaNs or infinities differ."""
+    """`error` is max |y - reference| / max |reference|; infinite if sizes, NaNs or infinities
+    differ.
+    """
 
     name: str
     error: float
@@ -19,12 +21,17 @@ class Agreement:
 
 
 def compare(
-    outputs: Mapping[str, np.ndarray], references: Mapping[str, np.ndarray]
+    outputs: Mapping[str, np.ndarray],
+    references: Mapping[str, np.ndarray],
+    varying: Collection[str] = (),
 ) -> list[Agreement]:
+    """The `varying` outputs get their sizes from the run, so other sizes are a wrong answer."""
     shapes, expected = (
         {name: a.shape for name, a in each.items()} for each in (outputs, references)
     )
-    if shapes != expected:
+    if shapes.keys() != expected.keys() or any(
+        shapes[name] != expected[name] for name in shapes if name not in varying
+    ):
         raise Error(
             f"the package's outputs are {shapes} and the model's are {expected}; "
             "check against the model that the package was compiled from"
@@ -33,6 +40,8 @@ def compare(
 
 
 def _agreement(name: str, output: np.ndarray, reference: np.ndarray) -> Agreement:
+    if output.shape != reference.shape:
+        return Agreement(name, math.inf, 0.0)
     output, reference = (np.ravel(each).astype(np.float64) for each in (output, reference))
     finite = np.isfinite(reference)
     if not np.isfinite(output[finite]).all() or not np.array_equal(

@@ -51,9 +51,10 @@ def over_time(report: Report) -> Markup:
     bars = []
     for span in _joined(report.spans, report.total_ms * 1e6 / (1000 * ZOOMS[-1])):
         if span.kind == "launch":
-            launch = report.entry.launches[span.index]
+            launch = report.course.entry.launches[span.index]
+            number = report.course.launches[span.index]
             lane, kind = 2, launch.operator_class.name.lower()
-            title = f"launch {span.index}: {report.program.kernels[launch.kernel].name}"
+            title = f"launch {number}: {report.program.kernels[launch.kernel].name}"
         else:
             lane, kind = int(span.kind == "upload"), span.kind.replace("rows", "table")
             what = "table rows" if span.kind == "rows" else page_name(report.program, span.index)

@@ -2,20 +2,21 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.program import Entry, Program
 from flashmem_tvm.planner.costs import Goal
 from flashmem_tvm.planner.greedy import greedy
 from flashmem_tvm.planner.layout import Layout
-from flashmem_tvm.planner.planning import Request, Subject, choice_at
+from flashmem_tvm.planner.planning import Brief, Subject, choice_at
 from flashmem_tvm.planner.problem import Problem
 from flashmem_tvm.planner.simulate import simulate
+from flashmem_tvm.profiling.traces import follow
 from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.runtime.records import Span
 from flashmem_tvm.support.progress import Progress, track
@@ -48,7 +49,7 @@ class Holding:
 class Report:
     name: str
     program: Program
-    entry: Entry
+    course: Course
     profile: str
     measured_on: str | None
     goal: Goal
@@ -92,46 +93,46 @@ class Report:
             "idle_ms": {cause.name.lower(): ms for cause, ms in self.idle_ms.items()},
             "knee_bytes": self.knee.budget_bytes,
             "curve": self.curve,
+            "shapes": self.course.describe(),
+            "assumptions": self.course.assumptions,
         }
 
 
 def build_report(
     package: Path,
-    request: Request,
+    brief: Brief,
     pool: Pool | None = None,
-    inputs: Mapping[str, np.ndarray] | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """With a pool, the timeline is that of a real run on `inputs`."""
+    """With a pool, the timeline is that of a real run, on the arrays that the brief gives."""
     subject = Subject.read(package)
-    program, problem = subject.program, subject.problem(request)
+    program = subject.program
     planned_bytes = program.plan.budget_bytes and max(
         program.plan.budget_bytes, subject.min_budget_bytes
     )
-    budget_bytes = subject.budget_bytes(request.budget_bytes or planned_bytes or None)
-    entry = program.entries[problem.costs.entry]
+    budget_bytes = subject.budget_bytes(brief.budget_bytes or planned_bytes or None)
+    course, measured, device = specialise(program, brief.given, brief.entry), None, None
+    if pool is not None:
+        name = course.entry.name
+        with pool.load(package, budget_bytes, brief.read_bytes_per_second, evict=True) as model:
+            if brief.goal is Goal.REPEATED:
+                model.run(brief.given or {}, entry=name)
+            traced = _from_zero(model.trace(brief.given or {}, entry=name))
+            course, spans = follow(program, brief.given or {}, traced, brief.entry)
+            total_ms = max([model.stats.last_run_ms, *(span.end_ns / 1e6 for span in spans)])
+            measured, device = (spans, total_ms, model.stats.bytes_read), model.device_name
+    entry, problem = course.entry, subject.problem(brief, course=course)
     choice = choice_at(problem, program.plan, budget_bytes - subject.fixed_bytes)
     timeline = simulate(problem, choice, with_spans=True)
-    spans, total_ms, bytes_read, device = (
-        timeline.spans,
-        timeline.total_ms,
-        timeline.bytes_read,
-        None,
-    )
-    if pool is not None:
-        with pool.load(package, budget_bytes, request.read_bytes_per_second, evict=True) as model:
-            if request.goal is Goal.REPEATED:
-                model.run(inputs or {}, entry=entry.name)
-            spans = _from_zero(model.trace(inputs or {}, entry=entry.name))
-            bytes_read, device = model.stats.bytes_read, model.device_name
-            total_ms = max([model.stats.last_run_ms, *(span.end_ns / 1e6 for span in spans)])
+    simulated = timeline.spans, timeline.total_ms, timeline.bytes_read
+    spans, total_ms, bytes_read = measured or simulated
     return Report(
         name=package.name,
         program=program,
-        entry=entry,
-        profile=request.profile.describe(),
+        course=course,
+        profile=brief.profile.describe(),
         measured_on=device,
-        goal=request.goal,
+        goal=brief.goal,
         budget_bytes=budget_bytes,
         fixed_bytes=subject.fixed_bytes,
         staging_bytes=choice.layout.staging_chunks * problem.needs.staging_bytes,

@@ -49,10 +49,12 @@ def _headline(report: Report) -> list[Markup]:
         f"read, of {format_size(report.program.weight_bytes)}": format_size(report.bytes_read),
         "knee": format_size(report.knee.budget_bytes),
     }
-    text = f"Entry {report.entry.name}, {report.source}."
+    text = f"Entry {report.course.entry.name} with {report.course.describe()}, {report.source}."
     if report.measured_on is not None:
         text += f" The simulator gives {report.simulated_ms:.1f} ms for {report.profile}"
         text += ", with the load, which a trace leaves out." if report.goal is Goal.COLD else "."
+    if report.course.assumptions:
+        text += f" Assumed: {'; '.join(report.course.assumptions)}."
     cards = (tag("div", tag("b", value), name) for name, value in figures.items())
     return [tag("h1", report.name), tag("p", text), tag("div", cards, class_="figures")]
 
@@ -109,7 +111,7 @@ def _stalls(report: Report) -> list[Markup]:
         if ms > 1e-4 * report.total_ms
     )
     waits = [
-        (s.end_ms - s.start_ms, s.launch, s.cause, s.page)
+        (s.end_ms - s.start_ms, report.course.launches[s.launch], s.cause, s.page)
         for s in report.stalls
         if s.page is not None and s.launch
     ]
@@ -144,7 +146,7 @@ def _weights(report: Report) -> list[Markup]:
             "stays" if number in report.layout.kept else "streams",
             ", ".join(pages[number].weights),
         )
-        for number in dict.fromkeys(visit.page for visit in report.entry.visits)
+        for number in dict.fromkeys(visit.page for visit in report.course.entry.visits)
     )
     table = _table(("Page", "Size", "At this budget", "Weights"), rows, 2)
     return [

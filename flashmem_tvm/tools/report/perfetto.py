@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.package.course import Course
 from flashmem_tvm.package.file import read_program
-from flashmem_tvm.package.program import Entry, Program
+from flashmem_tvm.package.program import Program
+from flashmem_tvm.profiling.traces import follow
 from flashmem_tvm.runtime import Model, Span
-from flashmem_tvm.runtime.inputs import match_inputs
 from flashmem_tvm.support.atomic import atomic_write
 
 _TRACKS = {"launch": "Device: kernels", "upload": "Device: uploads", "stall": "Host: waiting"}
@@ -22,7 +23,7 @@ def write_trace(
     if path.exists() and path.samefile(package):
         raise Error(f"the trace {path} is the package itself; choose another name, such as .json")
     program, device = read_program(package), model.device_name
-    entry = program.entries[match_inputs(model.info.entries, inputs, None)[0]]
+    course, spans = follow(program, inputs, spans)
     zero_ns = min((span.start_ns for span in spans), default=0)
     readers = sorted({span.lane for span in spans if span.kind not in _TRACKS})
     tracks = [*_TRACKS.values(), *(f"Host: reader {lane}" for lane in readers)]
@@ -37,7 +38,7 @@ def write_trace(
         # Perfetto drops slices that overlap.
         start_ns = max(span.start_ns, reached_ns[track])
         reached_ns[track] = max(span.end_ns, start_ns)
-        name, details = _describe(span, program, entry)
+        name, details = _describe(span, program, course)
         events.append(
             {
                 "ph": "X",
@@ -58,10 +59,10 @@ def _metadata(kind: str, track: int, **values: object) -> dict[str, Any]:
     return {"ph": "M", "pid": 1, "tid": track, "name": kind, "args": values}
 
 
-def _describe(span: Span, program: Program, entry: Entry) -> tuple[str, dict[str, Any]]:
+def _describe(span: Span, program: Program, course: Course) -> tuple[str, dict[str, Any]]:
     if span.kind == "launch":
-        launch = entry.launches[span.index]
-        details = {"launch": span.index, "groups": launch.groups, "flops": launch.flops}
+        launch, number = course.entry.launches[span.index], course.launches[span.index]
+        details = {"launch": number, "groups": launch.groups, "flops": launch.flops}
         return program.kernels[launch.kernel].name, details
     if span.kind == "stall":
         return "waiting for a page", {"launch": span.index}

@@ -58,13 +58,16 @@ class Indexing:
 
     def digits(self, number: ir.Expr, extents: Sequence[Extent]) -> list[ir.Expr]:
         """The row-major place of `number`, which is 0 or less than the product of `extents`."""
-        if sizes.is_fixed(extents):
+        *outer, extent = extents = [sizes.maximum(each, 1) for each in extents]
+        total = sizes.product(extents)
+        if isinstance(total, Size) or self._bounds(number)[1] >= total:
+            number = self._ranged("number", number, total) if total != 1 else as_index(0)
+        if not isinstance(total, Size):
             strides = [sizes.product(extents[at + 1 :]) for at in range(len(extents))]
             inner = zip(strides[1:], extents[1:], strict=True)
             return [number // strides[0], *(number // stride % size for stride, size in inner)]
-        *outer, extent = (sizes.maximum(each, 1) for each in extents)
         if all(each == 1 for each in outer):
-            return [*map(as_index, [0] * len(outer)), self._ranged("digit", number, extent)]
+            return [*map(as_index, [0] * len(outer)), number]
         whole, rest = (self.simplify(each(number, as_index(extent))) for each in _SPLIT)
         return [*self.digits(whole, outer), rest]
 

@@ -4,6 +4,9 @@ A work item keeps `rows` by `quads` vectors of sums in registers, and advances f
 reduction at a time. A work group is `items_m` by `items_n` such items, repeated `items_k` times
 over different parts of the reduction: a streamed tile is small, and only that split fills a large
 GPU. With `staged`, the group loads its operands into local memory together, a round ahead of use.
+
+No one tiling suits both few rows and many. So where a run chooses the sizes, the default may be
+`paired`: the kernel holds a second tiling, with as many items, for the smaller runs.
 """
 
 import functools
@@ -16,31 +19,32 @@ from typing import ClassVar
 
 from tvm import ir, tirx
 
-from flashmem_tvm.codegen.intrinsics import Intrinsic
 from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.expr import (
     Axis,
     Simplifier,
     analyzer_for,
     as_index,
-    cast,
     ceil_div,
+    live_volume,
     loads_in,
     nodes_in,
     substitute,
 )
 from flashmem_tvm.ir.kernel import LANES, Kind, samples
 from flashmem_tvm.ir.size_vars import sizes_in
-from flashmem_tvm.ir.sizes import Size, bound
+from flashmem_tvm.ir.sizes import Extent, Shape
 from flashmem_tvm.package.program import OperatorClass
-from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
-from flashmem_tvm.schedules.matmul_cost import Problem, Sizes, Tiling, estimate
+from flashmem_tvm.schedules.code import QUAD, Code
+from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES, Problem, Sizes, Tiling, estimate
+from flashmem_tvm.schedules.matmul_group import Group
 from flashmem_tvm.schedules.rule import Rule, Setting
 
-_ZERO = tirx.const(0, "float32")
 _HALF_QUAD = f"float16x{LANES}"
-# Finding one weighs thousands of tilings, and kernels often differ only in their epilogue.
-_DEFAULTS: dict[tuple[Sizes, tuple[Problem, ...], Target], Setting] = {}
+_PAIRED = "paired"
+# A second tiling doubles the code that the driver must compile, so it has to gain this much.
+_MIN_PAIRING_GAIN = 1.05
 
 
 class Matmul(Rule):
@@ -83,344 +87,130 @@ class Matmul(Rule):
         extents = [axis.size for axis in (*self.kernel.axes, k)]
         return tuple(Problem((b, m, n, k), gathering) for b, m, n, k in samples(extents))
 
-    @functools.cached_property
-    def _best_estimates(self) -> list[float]:
-        tilings = [Tiling(**each) for each in self.settings()]
-        return [min(estimate(t, each, self.target) for t in tilings) for each in self._problems]
-
     def fits(self, setting: Setting) -> bool:
-        tiling = Tiling(**setting)
+        tiling = _tiling(setting)
         return tiling.fits(self.target) and tiling.suits(self._sizes)
 
+    def accepts(self, setting: Setting) -> bool:
+        knobs = {knob: value for knob, value in setting.items() if knob != _PAIRED}
+        return super().accepts(knobs) and (knobs == setting or setting == self.default())
+
     def settings(self) -> list[Setting]:
-        return [vars(each).copy() for each in _tilings(self.target) if each.suits(self._sizes)]
+        plain: list[Setting] = [vars(each).copy() for each in _suited(self._sizes, self.target)]
+        return plain + [self.default()] * (_PAIRED in self.default())
 
     def default(self) -> Setting:
-        key = self._sizes, self._problems, self.target
-        if key not in _DEFAULTS:
-            _DEFAULTS[key] = min(self.settings(), key=self.estimate)
-        return _DEFAULTS[key]
+        choice = _choice(self._sizes, self._problems, self.target)
+        return vars(choice.large) | ({_PAIRED: 1} if choice.small else {})
 
     def estimate(self, setting: Setting) -> float:
         """With sizes, the worst ratio over their samples to the best estimate there."""
-        times = [estimate(Tiling(**setting), each, self.target) for each in self._problems]
-        return (
-            times[0] if len(times) == 1 else max(map(operator.truediv, times, self._best_estimates))
-        )
+        if len(self._problems) == 1:
+            return estimate(_tiling(setting), self._problems[0], self.target)
+        if _PAIRED in setting:
+            return _choice(self._sizes, self._problems, self.target).worst_ratio
+        return max(_ratios(self._sizes, self._problems, self.target)[_tiling(setting)])
 
     def write(self, code: Code, setting: Setting) -> None:
-        batches, m, n = (axis.size for axis in self.kernel.axes)
-        tiling = Tiling(**setting)
-        groups_m, groups_n = ceil_div(m, tiling.group_rows), ceil_div(n, LANES * tiling.group_quads)
-        with code.launch(batches * groups_m * groups_n, tiling.items) as (group, item):
-            # Neighbouring groups share the larger operand, and sweep the smaller.
-            if bound(m) > bound(n):
-                b, group_m, group_n = code.digits(group, [batches, groups_m, groups_n])
-            else:
-                b, group_n, group_m = code.digits(group, [batches, groups_n, groups_m])
-            local_quads = tiling.local_quads(self.target)
-            _Group(
-                code,
-                tiling,
-                b=code.index("b", b),
-                first_row=code.index("group_m", group_m) * tiling.group_rows,
-                first_quad=code.index("group_n", group_n) * tiling.group_quads,
-                item=item,
-                sums=code.private(
-                    tiling.sums, _HALF_QUAD if self.target.capabilities.half_arithmetic else QUAD
-                ),
-                local=code.local(local_quads) if local_quads else None,
-            ).write()
+        cases: list[tuple[Extent, Tiling]] = [(1, _tiling(setting))]
+        if _PAIRED in setting:
+            choice, kernel = _choice(self._sizes, self._problems, self.target), self.kernel
+            assert choice.small is not None
+            work = live_volume([*kernel.axes, kernel.reductions[0].k])
+            is_small = sizes.less(work, choice.large_from)
+            cases = [(is_small, choice.small), (1 - is_small, choice.large)]
+        groups = sum(applies * sizes.product(self._grid(tiling)) for applies, tiling in cases)
+        with code.launch(groups, cases[0][1].items) as (group, item):
+            local_quads = max(tiling.local_quads(self.target) for _, tiling in cases)
+            local = code.local(local_quads) if local_quads else None
+            for applies, tiling in cases:
+                with code.when(as_index(applies) > 0):
+                    self._write_group(code, tiling, group, item, local)
+                    if len(cases) > 1:
+                        # PoCL miscompiles a test that follows the last barrier of a branch.
+                        code.barrier()
+
+    def _grid(self, tiling: Tiling) -> Shape:
+        b, m, n = (axis.size for axis in self.kernel.axes)
+        return b, ceil_div(m, tiling.group_rows), ceil_div(n, LANES * tiling.group_quads)
+
+    def _write_group(
+        self, code: Code, tiling: Tiling, group: ir.Expr, item: ir.Expr, local: ir.Var | None
+    ) -> None:
+        batches, groups_m, groups_n = self._grid(tiling)
+        # Neighbouring groups share the larger operand, and sweep the smaller.
+        if self.kernel.m.extent > self.kernel.n.extent:
+            b, group_m, group_n = code.digits(group, [batches, groups_m, groups_n])
+        else:
+            b, group_n, group_m = code.digits(group, [batches, groups_n, groups_m])
+        is_half = self.target.capabilities.half_arithmetic
+        Group(
+            code,
+            tiling,
+            b=code.index("b", b),
+            first_row=code.index("group_m", group_m) * tiling.group_rows,
+            first_quad=code.index("group_n", group_n) * tiling.group_quads,
+            item=item,
+            sums=code.private(tiling.sums, _HALF_QUAD if is_half else QUAD),
+            local=local,
+        ).write()
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A run with fewer products than `large_from` takes `small`."""
+
+    worst_ratio: float
+    large: Tiling
+    small: Tiling | None = None
+    large_from: int = 0
+
+
+# Finding one weighs thousands of tilings, and kernels often differ only in their epilogue.
+@functools.cache
+def _choice(bounds: Sizes, problems: tuple[Problem, ...], target: Target) -> _Choice:
+    """What is least slow at its worst, over `problems`, which grow."""
+    ratios = _ratios(bounds, problems, target)
+
+    def best(tilings: Iterable[Tiling], samples: slice) -> tuple[float, Tiling]:
+        return min(((max(ratios[t][samples]), t) for t in tilings), key=operator.itemgetter(0))
+
+    choices = [_Choice(*best(ratios, slice(None)))]
+    for first in range(1, len(problems)):
+        large_from = math.isqrt(math.prod(problems[first - 1].sizes + problems[first].sizes)) + 1
+        for items in sorted({each.items for each in ratios}):
+            alike = [each for each in ratios if each.items == items]
+            large_ratio, large = best(alike, slice(first, None))
+            # The kernel has the needs of both, which must not leave large runs fewer groups a core.
+            room = max(large.local_quads(target), target.local_bytes // 2 // QUAD_BYTES)
+            modest = (t for t in alike if t.sums <= large.sums and t.local_quads(target) <= room)
+            small_ratio, small = best(modest, slice(first))
+            if (worst := max(small_ratio, large_ratio)) * _MIN_PAIRING_GAIN < choices[
+                0
+            ].worst_ratio:
+                choices.append(_Choice(worst, large, small, large_from))
+    return min(choices, key=lambda each: each.worst_ratio)
+
+
+@functools.lru_cache(maxsize=4)
+def _ratios(
+    bounds: Sizes, problems: tuple[Problem, ...], target: Target
+) -> dict[Tiling, list[float]]:
+    """Each tiling's estimate for each problem, over the best one's."""
+    times = {t: [estimate(t, each, target) for each in problems] for t in _suited(bounds, target)}
+    least = [min(column) for column in zip(*times.values(), strict=True)]
+    return {tiling: list(map(operator.truediv, row, least)) for tiling, row in times.items()}
+
+
+def _tiling(setting: Setting) -> Tiling:
+    return Tiling(*(setting[knob] for knob in Matmul.knobs))
+
+
+def _suited(bounds: Sizes, target: Target) -> list[Tiling]:
+    return [each for each in _tilings(target) if each.suits(bounds)]
 
 
 @functools.cache
 def _tilings(target: Target) -> list[Tiling]:
     grid = itertools.starmap(Tiling, itertools.product(*Matmul.knobs.values()))
     return [each for each in grid if each.fits(target)]
-
-
-@dataclass
-class _Group:
-    """The code of one work group. An item's rows and quads are interleaved with its neighbours'."""
-
-    code: Code
-    tiling: Tiling
-    b: ir.Expr
-    first_row: ir.Expr
-    first_quad: ir.Expr
-    item: ir.Expr
-    sums: ir.Var
-    local: ir.Var
-
-    def write(self) -> None:
-        code, tiling = self.code, self.tiling
-        self.reduction = code.kernel.reductions[0]
-        self.k_quads = ceil_div(self.reduction.k.size, LANES)
-        self.item_n = code.index("item_n", self.item % tiling.items_n)
-        self.item_m = code.index("item_m", self.item // tiling.items_n % tiling.items_m)
-        self.item_k = code.index("item_k", self.item // tiling.plane)
-        for at in range(tiling.sums):
-            code.set(self.sums, at, self._as_sum(tirx.Broadcast(_ZERO, LANES)))
-        if tiling.staged:
-            self._sum_staged()
-        else:
-            self._sum_direct()
-        if str(self.sums.dtype) != QUAD:
-            halves, self.sums = self.sums, code.private(tiling.sums)
-            for at in range(tiling.sums):
-                code.set(self.sums, at, cast(halves[at], QUAD))
-        if tiling.items_k > 1:
-            self._finish_split()
-        else:
-            self._finish_own()
-
-    def _row(self, within: ir.Expr) -> ir.Expr:
-        return self.code.clamped("m", self.first_row + within, self.code.kernel.m.size)
-
-    def _quad(self, within: ir.Expr) -> ir.Expr:
-        quads = ceil_div(self.code.kernel.n.size, LANES)
-        return self.code.clamped("n_quad", self.first_quad + within, quads)
-
-    def _operand_places(
-        self, rows: Iterable[ir.Expr], quads: Iterable[ir.Expr]
-    ) -> tuple[list[ir.Expr], list[ir.Expr]]:
-        """The rows and quads that an item loads, with their share of the addressing done."""
-        kernel, product = self.code.kernel, self.reduction.value
-        rows, quads = list(map(self._row, rows)), list(map(self._quad, quads))
-        for m in rows:
-            self.code.prepare([product.a], {kernel.b.var: self.b, kernel.m.var: m})
-        for quad, lane in itertools.product(quads, range(LANES)):
-            self.code.prepare(
-                [product.b], {kernel.b.var: self.b, kernel.n.var: quad * LANES + lane}
-            )
-        return rows, quads
-
-    def _masked(self, term: ir.Expr, k_quad: ir.Expr, step: int) -> ir.Expr:
-        """0 beyond the end of the reduction. Both factors need it: either may be NaN there."""
-        inside = k_quad * LANES + step < as_index(self.reduction.k.size)
-        return self.code.choose(inside, term, _ZERO)
-
-    def _term(
-        self, factor: ir.Expr, at: dict[ir.Var, ir.Expr], k_quad: ir.Expr, step: int, mask: bool
-    ) -> ir.Expr:
-        """A factor at one step of the reduction."""
-        code, k = self.code, self.reduction.k
-        inside = code.clamped("k_quad", k_quad, bound(self.k_quads))
-        term = code.evaluate(factor, at | {code.kernel.b.var: self.b, k.var: inside * LANES + step})
-        return self._masked(term, k_quad, step) if mask else term
-
-    def _left(self, m: ir.Expr, k_quad: ir.Expr, mask: bool) -> ir.Expr:
-        """Four steps of one row, as a vector."""
-        at, factor = {self.code.kernel.m.var: m}, self.reduction.value.a
-        terms = [self._term(factor, at, k_quad, step, mask) for step in range(LANES)]
-        return self.code.let(pack(terms), "left")
-
-    def _right(self, n_quad: ir.Expr, k_quad: ir.Expr, mask: bool) -> list[ir.Expr]:
-        """Four steps of four columns, as a vector a step."""
-        factor, n = self.reduction.value.b, self.code.kernel.n.var
-        columns = [{n: n_quad * LANES + lane} for lane in range(LANES)]
-        return [
-            self.code.let(
-                pack([self._term(factor, at, k_quad, i, mask) for at in columns]), "right"
-            )
-            for i in range(LANES)
-        ]
-
-    def _as_sum(self, quad: ir.Expr) -> ir.Expr:
-        dtype = str(self.sums.dtype)
-        return quad if dtype == QUAD else self.code.let(cast(quad, dtype), "rounded")
-
-    def _multiply(self, lefts: list[ir.Expr], rights: list[list[ir.Expr]]) -> None:
-        lefts, rights = list(map(self._as_sum, lefts)), [list(map(self._as_sum, r)) for r in rights]
-        for at, (left, right) in enumerate(itertools.product(lefts, rights)):
-            dtype = str(self.sums.dtype)
-            total = Intrinsic.ADD_PRODUCTS(dtype, self.sums[at], left, *right)
-            self.code.set(self.sums, at, total)
-
-    def _sum_direct(self) -> None:
-        code, tiling = self.code, self.tiling
-        rows, quads = self._operand_places(
-            (at * tiling.items_m + self.item_m for at in range(tiling.rows)),
-            (at * tiling.items_n + self.item_n for at in range(tiling.quads)),
-        )
-
-        def operands(k_quad: ir.Expr, mask: bool) -> tuple[list[ir.Expr], list[list[ir.Expr]]]:
-            lefts = [self._left(m, k_quad, mask) for m in rows]
-            return lefts, [self._right(n, k_quad, mask) for n in quads]
-
-        # Whole rounds need no test for the end of the reduction.
-        rounds = self.reduction.k.size // (LANES * tiling.round_quads)
-        if bound(rounds):
-            with code.loop(rounds, unroll=1) as number:
-                start = code.index("k_round", number * tiling.items_k + self.item_k) * tiling.depth
-                for each in [operands(start + at, mask=False) for at in range(tiling.depth)]:
-                    self._multiply(*each)
-        done = rounds * tiling.round_quads
-        if done != self.k_quads:
-            with code.loop(ceil_div(self.k_quads - done, tiling.items_k), unroll=1) as number:
-                k_quad = as_index(done) + number * tiling.items_k + self.item_k
-                with code.when(k_quad < as_index(self.k_quads)):
-                    k_quad = code.clamped("k_quad", k_quad, bound(self.k_quads))
-                    self._multiply(*operands(k_quad, mask=True))
-
-    def _sum_staged(self) -> None:
-        """Local memory holds the left operand as [k quad][row], then the right as [step][quad]."""
-        code, tiling = self.code, self.tiling
-        lefts, rights = (
-            tiling.group_rows * tiling.round_quads,
-            tiling.group_quads * tiling.round_quads,
-        )
-        left_jobs, right_jobs = (
-            [at * tiling.items + self.item for at in range(ceil_div(count, tiling.items))]
-            for count in (lefts, rights)
-        )
-        rows, quads = self._operand_places(
-            (job // tiling.round_quads for job in left_jobs),
-            (job % tiling.group_quads for job in right_jobs),
-        )
-        is_fixed = not isinstance(self.reduction.k.size, Size)
-        fetched = code.private(len(left_jobs) + LANES * len(right_jobs))
-
-        def left_at(k_quad: ir.Expr, row: ir.Expr) -> ir.Expr:
-            return k_quad * tiling.staged_pitch + row
-
-        def right_at(k_quad: ir.Expr, step: int, quad: ir.Expr) -> ir.Expr:
-            start = tiling.round_quads * tiling.staged_pitch
-            return start + (k_quad * LANES + step) * tiling.group_quads + quad
-
-        def fetch(first: ir.Expr) -> None:
-            for at, (job, m) in enumerate(zip(left_jobs, rows, strict=True)):
-                with code.when(job < lefts):
-                    code.set(fetched, at, self._left(m, first + job % tiling.round_quads, is_fixed))
-            for at, (job, n) in enumerate(zip(right_jobs, quads, strict=True)):
-                with code.when(job < rights):
-                    k_quad = first + job // tiling.group_quads % tiling.round_quads
-                    for step, vector in enumerate(self._right(n, k_quad, is_fixed)):
-                        code.set(fetched, len(left_jobs) + at * LANES + step, vector)
-
-        def mask_last(number: ir.Expr) -> None:
-            """A run's length is tested in the one round that it ends in, after the loads arrive."""
-            first = number * tiling.round_quads
-            with code.when(
-                number >= as_index(self.reduction.k.size // (LANES * tiling.round_quads))
-            ):
-                for at, job in enumerate(left_jobs):
-                    k_quad, left = first + job % tiling.round_quads, code.let(fetched[at], "left")
-                    terms = [self._masked(lane_of(left, i), k_quad, i) for i in range(LANES)]
-                    code.set(fetched, at, pack(terms))
-                for (at, job), step in itertools.product(enumerate(right_jobs), range(LANES)):
-                    k_quad = first + job // tiling.group_quads % tiling.round_quads
-                    place = len(left_jobs) + at * LANES + step
-                    right = code.let(fetched[place], "right")
-                    terms = [self._masked(lane_of(right, i), k_quad, step) for i in range(LANES)]
-                    code.set(fetched, place, pack(terms))
-
-        def publish(number: ir.Expr) -> None:
-            if not is_fixed:
-                mask_last(number)
-            for at, job in enumerate(left_jobs):
-                with code.when(job < lefts):
-                    place = left_at(job % tiling.round_quads, job // tiling.round_quads)
-                    code.set(self.local, place, fetched[at])
-            for at, job in enumerate(right_jobs):
-                with code.when(job < rights):
-                    for step in range(LANES):
-                        place = right_at(job // tiling.group_quads, step, job % tiling.group_quads)
-                        code.set(self.local, place, fetched[len(left_jobs) + at * LANES + step])
-
-        def multiply() -> None:
-            with code.loop(tiling.depth, unroll=1) as at:
-                k_quad = at * tiling.items_k + self.item_k
-                own_rows = (i * tiling.items_m + self.item_m for i in range(tiling.rows))
-                own_quads = (i * tiling.items_n + self.item_n for i in range(tiling.quads))
-                self._multiply(
-                    [code.let(self.local[left_at(k_quad, row)], "left") for row in own_rows],
-                    [
-                        [
-                            code.let(self.local[right_at(k_quad, i, quad)], "right")
-                            for i in range(LANES)
-                        ]
-                        for quad in own_quads
-                    ],
-                )
-
-        rounds = ceil_div(self.k_quads, tiling.round_quads)
-        if bound(rounds) == 1:
-            fetch(as_index(0))
-            publish(as_index(0))
-            code.barrier()
-            multiply()
-            code.barrier()
-            return
-        # One turn more than there are rounds, so that the code that fetches stands only once.
-        with code.loop(rounds + 1, unroll=1) as number:
-            with code.when(number < as_index(rounds)):
-                fetch(code.clamped("next", number, bound(rounds)) * tiling.round_quads)
-            with code.when(number > 0):
-                multiply()
-            code.barrier()
-            publish(number)
-            code.barrier()
-
-    def _finish_own(self) -> None:
-        # A loop keeps the epilogue's code short, but must not index the registers of the main loop.
-        code, finished = self.code, self.code.private(self.tiling.sums)
-        for at in range(self.tiling.sums):
-            code.set(finished, at, self.sums[at])
-        with code.loop(self.tiling.sums, unroll=1) as at:
-            self._store(code.let(finished[at], "sum"), at, self.item_m, self.item_n)
-
-    def _finish_split(self) -> None:
-        """Add up the parts of the reduction through local memory; all items share the epilogue."""
-        code, tiling, parts = self.code, self.tiling, self.tiling.items_k
-        results = tiling.sums * tiling.plane
-
-        def places(part: ir.Expr) -> list[ir.Expr]:
-            return [
-                part * results + at * tiling.plane + self.item % tiling.plane
-                for at in range(tiling.sums)
-            ]
-
-        while parts * results > math.prod(int(size) for size in self.local.shape):
-            parts //= 2
-            with code.when(tirx.all(self.item_k >= parts, self.item_k < 2 * parts)):
-                for at, place in enumerate(places(self.item_k - parts)):
-                    code.set(self.local, place, self.sums[at])
-            code.barrier()
-            with code.when(self.item_k < parts):
-                for at, place in enumerate(places(self.item_k)):
-                    code.set(self.sums, at, self.sums[at] + self.local[place])
-            code.barrier()
-        with code.when(self.item_k < parts):
-            for at, place in enumerate(places(self.item_k)):
-                code.set(self.local, place, self.sums[at])
-        code.barrier()
-        total = code.private(1)
-        with code.loop(ceil_div(results, tiling.items), unroll=1) as number:
-            result = number * tiling.items + self.item
-            with code.when(result < results):
-                result = code.clamped("result", result, results)
-                code.set(total, 0, tirx.Broadcast(_ZERO, LANES))
-                with code.loop(parts, unroll=4) as part:
-                    code.set(total, 0, total[0] + self.local[part * results + result])
-                item_m, item_n = result // tiling.items_n % tiling.items_m, result % tiling.items_n
-                self._store(code.let(total[0], "sum"), result // tiling.plane, item_m, item_n)
-
-    def _store(self, total: ir.Expr, at: ir.Expr, item_m: ir.Expr, item_n: ir.Expr) -> None:
-        """Finish sum number `at` of the item at (item_m, item_n)."""
-        kernel, tiling = self.code.kernel, self.tiling
-        row = at // tiling.quads * tiling.items_m + item_m
-        quad = at % tiling.quads * tiling.items_n + item_n
-        place, n_quad = {kernel.b.var: self.b, kernel.m.var: self._row(row)}, self._quad(quad)
-        elements = [
-            place
-            | {kernel.n.var: n_quad * LANES + lane, self.reduction.result: lane_of(total, lane)}
-            for lane in range(LANES)
-        ]
-        inside = tirx.all(
-            self.first_row + row < as_index(kernel.m.size),
-            self.first_quad + quad < as_index(ceil_div(kernel.n.size, LANES)),
-        )
-        if isinstance(kernel.b.size, Size):
-            inside = tirx.all(inside, as_index(kernel.b.size) > 0)
-        self.code.store(elements, inside)

@@ -9,7 +9,7 @@ from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.schedules.rule import power_of_two_above
 
 Sizes = tuple[int, int, int, int]  # batches, rows, columns, and the length of the reduction
-_QUAD_BYTES = 16
+QUAD_BYTES = 16
 _MIN_ITEMS = 32
 # Vectors that an item may hold between loading and using them.
 _MAX_PENDING_QUADS = 32
@@ -76,12 +76,12 @@ class Tiling:
     def local_quads(self, target: Target) -> int:
         """Staging and the final sum use the same memory; the sum halves itself until it fits."""
         parts = self.items * self.sums if self.items_k > 1 else 0
-        while parts * _QUAD_BYTES > target.local_bytes:
+        while parts * QUAD_BYTES > target.local_bytes:
             parts //= 2
         return max(parts, self.staged_quads)
 
     def fits(self, target: Target) -> bool:
-        room = target.local_bytes // _QUAD_BYTES
+        room = target.local_bytes // QUAD_BYTES
         if (
             not _MIN_ITEMS <= self.items <= target.max_group_size
             or self.sums > target.register_quads

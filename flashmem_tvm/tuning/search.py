@@ -89,7 +89,7 @@ class Search:
         self._cost_model.update(self._context, candidates, results)
 
     def features(self, number: int) -> list[float]:
-        kernel, knobs = self.rule.kernel, list(self._settings[number].values())
+        kernel, knobs = self.rule.kernel, [self._settings[number][each] for each in self.rule.knobs]
         length = max((each.k.extent for each in kernel.reductions), default=1)
         sizes = [*(axis.extent for axis in kernel.axes), length]
         # Tile and group sizes are products of knobs, which trees cannot form for themselves.
@@ -102,7 +102,7 @@ class Search:
         """A setting that fits and differs in one or two knobs."""
         for _ in range(16):
             setting = dict(self._settings[number])
-            for knob in random.choices(list(setting), k=2):
+            for knob in random.choices(list(self.rule.knobs), k=2):
                 setting[knob] = random.choice(self.rule.knobs[knob])
             if self._numbers.get(_key(setting), number) != number:
                 return self._numbers[_key(setting)]

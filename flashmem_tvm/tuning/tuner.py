@@ -301,7 +301,7 @@ def _choose(
     }
 
     def variant(rank: int) -> Settings:
-        return lambda rule: (finalists.get(rule.workload()) or [None])[: rank + 1][-1]
+        return lambda rule: finalists.get(rule.workload(), [rule.default()])[: rank + 1][-1]
 
     variants = [variant(rank) for rank in range(_FINALISTS + 1)]
     entries = _profile(lowered, variants, pool, timeout_s, at).entries

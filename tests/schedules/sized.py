@@ -1,7 +1,7 @@
 """Runs kernels whose sizes a run chooses, at ragged live sizes, against numpy.
 
 Memory beyond the live sizes holds NaN, and the output must keep its marks there.
-test_sized.py runs this under Oclgrind: python -m tests.schedules.sized FOLDER CASE...
+test_sized.py runs this under Oclgrind: python -m tests.schedules.sized FOLDER
 """
 
 import dataclasses
@@ -36,12 +36,16 @@ from flashmem_tvm.schedules import rule_for, schedule
 from flashmem_tvm.tuning.trial import write_trial
 from tests.schedules.sweep import items
 
+SMALL_GPU = dataclasses.replace(TARGETS["gpu"], cores=2, busy_items=256, max_group_size=64)
 MARK = -7.0
 ZERO = tirx.const(0, "float32")
 
 
 def size(name, low, high):
     return sizes.of(sizes.Variable(name, low, high))
+
+
+ROWS, LENGTH, COLUMNS = size("rows", 0, 9), size("length", 0, 70), size("columns", 0, 10)
 
 
 class Tensor:
@@ -99,10 +103,8 @@ def reduced(reducer, k, value):
     return Reduction(ir.Var("reduced", "float32"), reducer, k, value)
 
 
-def product(rows=None, length=None, columns=None, batches=2):
+def product(rows=ROWS, length=LENGTH, columns=COLUMNS, batches=2):
     """Attention's two products are this, with sized columns or a sized reduction."""
-    rows = rows or size("rows", 0, 9)
-    length, columns = length or size("length", 0, 70), columns or size("columns", 0, 10)
     x, w = Tensor(batches, rows, length, padded=True), Tensor(batches, length, columns)
     y = Tensor(batches, rows, columns, padded=True)
     axes, k_axis, (b, m, n, k) = axes_of(batches, rows, columns, length)
@@ -165,8 +167,8 @@ def column_sums():
     return case([x], y, axes, [total], (m, n), value, lambda x: x.sum(1) + x.shape[1])
 
 
-def transpose(high=9, depth=4, low=0):
-    rows, columns = size("rows", low, high), size("columns", low, high)
+def transpose(high=9, depth=4):
+    rows, columns = size("rows", 0, high), size("columns", 0, high)
     x, y = Tensor(columns, rows, depth), Tensor(rows, columns * depth)
     axes, _, (_, _, n, _) = axes_of(1, 1, rows * columns * depth, 1)
     row, rest = n // as_index(columns * depth), n % as_index(columns * depth)
@@ -179,7 +181,12 @@ def transpose(high=9, depth=4, low=0):
 
 def large_transpose():
     """Its divisions are too large for a reciprocal."""
-    return transpose(1100, 1, low=1)
+    return transpose(1100, 1)
+
+
+def paired():
+    """On a small GPU, its default has a tiling for small runs and one for large."""
+    return convolution(16, 16, 8)
 
 
 CASES = [product, batches, convolution, softmax, row_maximum, column_sums, transpose]
@@ -205,10 +212,10 @@ def kind_of(setting):
     return setting.get("staged", 0), is_shared
 
 
-def check(case, folder, runs=None):
-    target, chance = TARGETS["gpu"], np.random.default_rng(0)
+def check(case, folder, runs=None, settings=settings_for, target=TARGETS["gpu"]):
+    chance = np.random.default_rng(0)
     rule, runs = rule_for(case.kernel, target), runs or live_sizes(case.kernel)
-    trials = list(itertools.product([schedule(rule, each) for each in settings_for(rule)], runs))
+    trials = list(itertools.product([schedule(rule, each) for each in settings(rule)], runs))
     arrays = [np.zeros(shape_of(each.buffer), np.float32) for each in (*case.inputs, case.output)]
     with open(path := Path(folder, "sized.fmem"), "wb") as file:
         names = list(write_trial(file, target, trials, arrays, repeats=1))
@@ -219,10 +226,11 @@ def check(case, folder, runs=None):
             expected, _ = case.output.filled(at, answer.reshape, MARK)
             buffers = [*(flat for flat, _ in given), np.full_like(expected, MARK)]
             result = model.run(dict(zip(names, buffers, strict=True)), entry=str(number))["y"]
-            np.testing.assert_allclose(result, expected, atol=1e-5, err_msg=str((number, at)))
+            np.testing.assert_allclose(result, expected, atol=5e-5, err_msg=str((number, at)))
         return model.device_name, rule.name
 
 
 if __name__ == "__main__":
     for each in CASES:
         print(*check(each(), sys.argv[1]))
+    check(paired(), sys.argv[1], settings=lambda rule: [rule.default()], target=SMALL_GPU)

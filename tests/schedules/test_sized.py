@@ -17,7 +17,7 @@ from tests.schedules.test_rules import under_oclgrind
 
 def scheduled(case, **knobs):
     rule = rule_for(case.kernel, TARGETS["gpu"])
-    return schedule(rule, {**rule.default(), **knobs})
+    return schedule(rule, {knob: rule.default()[knob] for knob in rule.knobs} | knobs)
 
 
 def test_every_rule_is_right_and_clean_at_ragged_live_sizes(tmp_path):
@@ -49,6 +49,16 @@ def test_a_convolution_divides_by_its_width_before_its_loop_and_loads_vectors(st
     assert "mul_hi" in before
     assert not re.search(r"mul_hi|[/%] \(*size", loop)
     assert not re.search(r"x_0\[", loop)
+
+
+def test_a_wide_range_gets_a_tiling_for_small_runs_too(tmp_path):
+    case = sized.paired()
+    rule = rule_for(case.kernel, sized.SMALL_GPU)
+    singles = [each for each in rule.settings() if each != rule.default()]
+    assert rule.accepts(rule.default())
+    assert not rule.accepts({**singles[0], "paired": 1})
+    assert rule.estimate(rule.default()) * 1.05 < min(map(rule.estimate, singles))
+    sized.check(case, tmp_path, settings=lambda rule: [rule.default()], target=rule.target)
 
 
 def test_work_is_in_proportion_to_the_live_sizes():

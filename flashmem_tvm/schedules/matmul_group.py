@@ -1,0 +1,308 @@
+"""The code of a matmul's work group, for one tiling."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from flashmem_tvm.codegen.intrinsics import Intrinsic
+from flashmem_tvm.ir.expr import (
+    as_index,
+    cast,
+    ceil_div,
+)
+from flashmem_tvm.ir.kernel import LANES
+from flashmem_tvm.ir.sizes import Size, bound
+from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
+from flashmem_tvm.schedules.matmul_cost import Tiling
+
+_ZERO = tirx.const(0, "float32")
+
+
+@dataclass
+class Group:
+    """The code of one work group. An item's rows and quads are interleaved with its neighbours'."""
+
+    code: Code
+    tiling: Tiling
+    b: ir.Expr
+    first_row: ir.Expr
+    first_quad: ir.Expr
+    item: ir.Expr
+    sums: ir.Var
+    local: ir.Var
+
+    def write(self) -> None:
+        code, tiling = self.code, self.tiling
+        self.reduction = code.kernel.reductions[0]
+        self.k_quads = ceil_div(self.reduction.k.size, LANES)
+        self.item_n = code.index("item_n", self.item % tiling.items_n)
+        self.item_m = code.index("item_m", self.item // tiling.items_n % tiling.items_m)
+        self.item_k = code.index("item_k", self.item // tiling.plane)
+        for at in range(tiling.sums):
+            code.set(self.sums, at, self._as_sum(tirx.Broadcast(_ZERO, LANES)))
+        if tiling.staged:
+            self._sum_staged()
+        else:
+            self._sum_direct()
+        if str(self.sums.dtype) != QUAD:
+            halves, self.sums = self.sums, code.private(tiling.sums)
+            for at in range(tiling.sums):
+                code.set(self.sums, at, cast(halves[at], QUAD))
+        if tiling.items_k > 1:
+            self._finish_split()
+        else:
+            self._finish_own()
+
+    def _row(self, within: ir.Expr) -> ir.Expr:
+        return self.code.clamped("m", self.first_row + within, self.code.kernel.m.size)
+
+    def _quad(self, within: ir.Expr) -> ir.Expr:
+        quads = ceil_div(self.code.kernel.n.size, LANES)
+        return self.code.clamped("n_quad", self.first_quad + within, quads)
+
+    def _operand_places(
+        self, rows: Iterable[ir.Expr], quads: Iterable[ir.Expr]
+    ) -> tuple[list[ir.Expr], list[ir.Expr]]:
+        """The rows and quads that an item loads, with their share of the addressing done."""
+        kernel, product = self.code.kernel, self.reduction.value
+        rows, quads = list(map(self._row, rows)), list(map(self._quad, quads))
+        for m in rows:
+            self.code.prepare([product.a], {kernel.b.var: self.b, kernel.m.var: m})
+        for quad, lane in itertools.product(quads, range(LANES)):
+            self.code.prepare(
+                [product.b], {kernel.b.var: self.b, kernel.n.var: quad * LANES + lane}
+            )
+        return rows, quads
+
+    def _masked(self, term: ir.Expr, k_quad: ir.Expr, step: int) -> ir.Expr:
+        """0 beyond the end of the reduction. Both factors need it: either may be NaN there."""
+        inside = k_quad * LANES + step < as_index(self.reduction.k.size)
+        return self.code.choose(inside, term, _ZERO)
+
+    def _term(
+        self, factor: ir.Expr, at: dict[ir.Var, ir.Expr], k_quad: ir.Expr, step: int, mask: bool
+    ) -> ir.Expr:
+        """A factor at one step of the reduction."""
+        code, k = self.code, self.reduction.k
+        inside = code.clamped("k_quad", k_quad, bound(self.k_quads))
+        term = code.evaluate(factor, at | {code.kernel.b.var: self.b, k.var: inside * LANES + step})
+        return self._masked(term, k_quad, step) if mask else term
+
+    def _left(self, m: ir.Expr, k_quad: ir.Expr, mask: bool) -> ir.Expr:
+        """Four steps of one row, as a vector."""
+        at, factor = {self.code.kernel.m.var: m}, self.reduction.value.a
+        terms = [self._term(factor, at, k_quad, step, mask) for step in range(LANES)]
+        return self.code.let(pack(terms), "left")
+
+    def _right(self, n_quad: ir.Expr, k_quad: ir.Expr, mask: bool) -> list[ir.Expr]:
+        """Four steps of four columns, as a vector a step."""
+        factor, n = self.reduction.value.b, self.code.kernel.n.var
+        columns = [{n: n_quad * LANES + lane} for lane in range(LANES)]
+        return [
+            self.code.let(
+                pack([self._term(factor, at, k_quad, i, mask) for at in columns]), "right"
+            )
+            for i in range(LANES)
+        ]
+
+    def _as_sum(self, quad: ir.Expr) -> ir.Expr:
+        dtype = str(self.sums.dtype)
+        return quad if dtype == QUAD else self.code.let(cast(quad, dtype), "rounded")
+
+    def _multiply(self, lefts: list[ir.Expr], rights: list[list[ir.Expr]]) -> None:
+        lefts, rights = list(map(self._as_sum, lefts)), [list(map(self._as_sum, r)) for r in rights]
+        for at, (left, right) in enumerate(itertools.product(lefts, rights)):
+            dtype = str(self.sums.dtype)
+            total = Intrinsic.ADD_PRODUCTS(dtype, self.sums[at], left, *right)
+            self.code.set(self.sums, at, total)
+
+    def _sum_direct(self) -> None:
+        code, tiling = self.code, self.tiling
+        rows, quads = self._operand_places(
+            (at * tiling.items_m + self.item_m for at in range(tiling.rows)),
+            (at * tiling.items_n + self.item_n for at in range(tiling.quads)),
+        )
+
+        def operands(k_quad: ir.Expr, mask: bool) -> tuple[list[ir.Expr], list[list[ir.Expr]]]:
+            lefts = [self._left(m, k_quad, mask) for m in rows]
+            return lefts, [self._right(n, k_quad, mask) for n in quads]
+
+        # Whole rounds need no test for the end of the reduction.
+        rounds = self.reduction.k.size // (LANES * tiling.round_quads)
+        if bound(rounds):
+            with code.loop(rounds, unroll=1) as number:
+                start = code.index("k_round", number * tiling.items_k + self.item_k) * tiling.depth
+                for each in [operands(start + at, mask=False) for at in range(tiling.depth)]:
+                    self._multiply(*each)
+        done = rounds * tiling.round_quads
+        if done != self.k_quads:
+            with code.loop(ceil_div(self.k_quads - done, tiling.items_k), unroll=1) as number:
+                k_quad = as_index(done) + number * tiling.items_k + self.item_k
+                with code.when(k_quad < as_index(self.k_quads)):
+                    k_quad = code.clamped("k_quad", k_quad, bound(self.k_quads))
+                    self._multiply(*operands(k_quad, mask=True))
+
+    def _sum_staged(self) -> None:
+        """Local memory holds the left operand as [k quad][row], then the right as [step][quad]."""
+        code, tiling = self.code, self.tiling
+        lefts, rights = (
+            tiling.group_rows * tiling.round_quads,
+            tiling.group_quads * tiling.round_quads,
+        )
+        left_jobs, right_jobs = (
+            [at * tiling.items + self.item for at in range(ceil_div(count, tiling.items))]
+            for count in (lefts, rights)
+        )
+        rows, quads = self._operand_places(
+            (job // tiling.round_quads for job in left_jobs),
+            (job % tiling.group_quads for job in right_jobs),
+        )
+        is_fixed = not isinstance(self.reduction.k.size, Size)
+        fetched = code.private(len(left_jobs) + LANES * len(right_jobs))
+
+        def left_at(k_quad: ir.Expr, row: ir.Expr) -> ir.Expr:
+            return k_quad * tiling.staged_pitch + row
+
+        def right_at(k_quad: ir.Expr, step: int, quad: ir.Expr) -> ir.Expr:
+            start = tiling.round_quads * tiling.staged_pitch
+            return start + (k_quad * LANES + step) * tiling.group_quads + quad
+
+        def fetch(first: ir.Expr) -> None:
+            for at, (job, m) in enumerate(zip(left_jobs, rows, strict=True)):
+                with code.when(job < lefts):
+                    code.set(fetched, at, self._left(m, first + job % tiling.round_quads, is_fixed))
+            for at, (job, n) in enumerate(zip(right_jobs, quads, strict=True)):
+                with code.when(job < rights):
+                    k_quad = first + job // tiling.group_quads % tiling.round_quads
+                    for step, vector in enumerate(self._right(n, k_quad, is_fixed)):
+                        code.set(fetched, len(left_jobs) + at * LANES + step, vector)
+
+        def mask_last(number: ir.Expr) -> None:
+            """A run's length is tested in the one round that it ends in, after the loads arrive."""
+            first = number * tiling.round_quads
+            with code.when(
+                number >= as_index(self.reduction.k.size // (LANES * tiling.round_quads))
+            ):
+                for at, job in enumerate(left_jobs):
+                    k_quad, left = first + job % tiling.round_quads, code.let(fetched[at], "left")
+                    terms = [self._masked(lane_of(left, i), k_quad, i) for i in range(LANES)]
+                    code.set(fetched, at, pack(terms))
+                for (at, job), step in itertools.product(enumerate(right_jobs), range(LANES)):
+                    k_quad = first + job // tiling.group_quads % tiling.round_quads
+                    place = len(left_jobs) + at * LANES + step
+                    right = code.let(fetched[place], "right")
+                    terms = [self._masked(lane_of(right, i), k_quad, step) for i in range(LANES)]
+                    code.set(fetched, place, pack(terms))
+
+        def publish(number: ir.Expr) -> None:
+            if not is_fixed:
+                mask_last(number)
+            for at, job in enumerate(left_jobs):
+                with code.when(job < lefts):
+                    place = left_at(job % tiling.round_quads, job // tiling.round_quads)
+                    code.set(self.local, place, fetched[at])
+            for at, job in enumerate(right_jobs):
+                with code.when(job < rights):
+                    for step in range(LANES):
+                        place = right_at(job // tiling.group_quads, step, job % tiling.group_quads)
+                        code.set(self.local, place, fetched[len(left_jobs) + at * LANES + step])
+
+        def multiply() -> None:
+            with code.loop(tiling.depth, unroll=1) as at:
+                k_quad = at * tiling.items_k + self.item_k
+                own_rows = (i * tiling.items_m + self.item_m for i in range(tiling.rows))
+                own_quads = (i * tiling.items_n + self.item_n for i in range(tiling.quads))
+                self._multiply(
+                    [code.let(self.local[left_at(k_quad, row)], "left") for row in own_rows],
+                    [
+                        [
+                            code.let(self.local[right_at(k_quad, i, quad)], "right")
+                            for i in range(LANES)
+                        ]
+                        for quad in own_quads
+                    ],
+                )
+
+        rounds = ceil_div(self.k_quads, tiling.round_quads)
+        if bound(rounds) == 1:
+            fetch(as_index(0))
+            publish(as_index(0))
+            code.barrier()
+            multiply()
+            code.barrier()
+            return
+        # One turn more than there are rounds, so that the code that fetches stands only once.
+        with code.loop(rounds + 1, unroll=1) as number:
+            with code.when(number < as_index(rounds)):
+                fetch(code.clamped("next", number, bound(rounds)) * tiling.round_quads)
+            with code.when(number > 0):
+                multiply()
+            code.barrier()
+            publish(number)
+            code.barrier()
+
+    def _finish_own(self) -> None:
+        # A loop keeps the epilogue's code short, but must not index the registers of the main loop.
+        code, finished = self.code, self.code.private(self.tiling.sums)
+        for at in range(self.tiling.sums):
+            code.set(finished, at, self.sums[at])
+        with code.loop(self.tiling.sums, unroll=1) as at:
+            self._store(code.let(finished[at], "sum"), at, self.item_m, self.item_n)
+
+    def _finish_split(self) -> None:
+        """Add up the parts of the reduction through local memory; all items share the epilogue."""
+        code, tiling, parts = self.code, self.tiling, self.tiling.items_k
+        results = tiling.sums * tiling.plane
+
+        def places(part: ir.Expr) -> list[ir.Expr]:
+            return [
+                part * results + at * tiling.plane + self.item % tiling.plane
+                for at in range(tiling.sums)
+            ]
+
+        while parts * results > math.prod(int(size) for size in self.local.shape):
+            parts //= 2
+            with code.when(tirx.all(self.item_k >= parts, self.item_k < 2 * parts)):
+                for at, place in enumerate(places(self.item_k - parts)):
+                    code.set(self.local, place, self.sums[at])
+            code.barrier()
+            with code.when(self.item_k < parts):
+                for at, place in enumerate(places(self.item_k)):
+                    code.set(self.sums, at, self.sums[at] + self.local[place])
+            code.barrier()
+        with code.when(self.item_k < parts):
+            for at, place in enumerate(places(self.item_k)):
+                code.set(self.local, place, self.sums[at])
+        code.barrier()
+        total = code.private(1)
+        with code.loop(ceil_div(results, tiling.items), unroll=1) as number:
+            result = number * tiling.items + self.item
+            with code.when(result < results):
+                result = code.clamped("result", result, results)
+                code.set(total, 0, tirx.Broadcast(_ZERO, LANES))
+                with code.loop(parts, unroll=4) as part:
+                    code.set(total, 0, total[0] + self.local[part * results + result])
+                item_m, item_n = result // tiling.items_n % tiling.items_m, result % tiling.items_n
+                self._store(code.let(total[0], "sum"), result // tiling.plane, item_m, item_n)
+
+    def _store(self, total: ir.Expr, at: ir.Expr, item_m: ir.Expr, item_n: ir.Expr) -> None:
+        """Finish sum number `at` of the item at (item_m, item_n)."""
+        kernel, tiling = self.code.kernel, self.tiling
+        row = at // tiling.quads * tiling.items_m + item_m
+        quad = at % tiling.quads * tiling.items_n + item_n
+        place, n_quad = {kernel.b.var: self.b, kernel.m.var: self._row(row)}, self._quad(quad)
+        elements = [
+            place
+            | {kernel.n.var: n_quad * LANES + lane, self.reduction.result: lane_of(total, lane)}
+            for lane in range(LANES)
+        ]
+        inside = tirx.all(
+            self.first_row + row < as_index(kernel.m.size),
+            self.first_quad + quad < as_index(ceil_div(kernel.n.size, LANES)),
+        )
+        if isinstance(kernel.b.size, Size):
+            inside = tirx.all(inside, as_index(kernel.b.size) > 0)
+        self.code.store(elements, inside)

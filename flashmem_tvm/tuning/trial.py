@@ -22,9 +22,10 @@ from flashmem_tvm.ir.size_vars import sizes_in, variable_for
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.lowering.arena import ALIGNMENT_BYTES
 from flashmem_tvm.lowering.convention import Place, launch_of
+from flashmem_tvm.lowering.terms import Terms
 from flashmem_tvm.package import program
 from flashmem_tvm.package.file import Writer
-from flashmem_tvm.package.program import Argument, ArgumentKind
+from flashmem_tvm.package.program import ArgumentKind
 from flashmem_tvm.passes.pack_pages import PageLayout, slot_class_for
 from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.schedules import Scheduled, rule_for, schedule
@@ -162,9 +163,22 @@ def write_trial(
     visits = tuple(program.Visit(page, 0, repeats - 1) for page in range(len(pages)))
 
     def entry(number: int, each: Scheduled, at: Values) -> program.Entry:
-        launches = (_launch_at(each, kernels.index(each.code), places, tile, at),) * repeats
+        terms = Terms()  # A trial has one set of sizes, so its terms are constants.
+
+        def term_for(size: sizes.Extent) -> int:
+            return terms.term(int(sizes.evaluate(size, at)))
+
+        launches = (launch_of(each, kernels.index(each.code), places, tile, term_for),) * repeats
         return program.Entry(
-            str(number), arena_bytes, tuple(tensors), (output,), (), (), visits, launches
+            str(number),
+            arena_bytes,
+            tuple(tensors),
+            (output,),
+            (),
+            (),
+            visits,
+            launches,
+            terms=terms.terms,
         )
 
     entries = tuple(entry(number, *each) for number, each in enumerate(trials))
@@ -186,16 +200,3 @@ def write_trial(
         )
     )
     return inputs
-
-
-def _launch_at(
-    scheduled: Scheduled, number: int, places: list[Place], tile: list[int], at: Values
-) -> program.Launch:
-    """A trial has one set of sizes, so each term is its own value."""
-    launch = launch_of(scheduled, number, places, tile, lambda size: int(sizes.evaluate(size, at)))
-    arguments = tuple(
-        Argument(ArgumentKind.SCALAR, each.value) if each.kind is ArgumentKind.TERM else each
-        for each in launch.arguments
-    )
-    groups = launch.groups if launch.live is None else max(launch.live.groups, 1)
-    return dataclasses.replace(launch, groups=groups, arguments=arguments, live=None)

@@ -226,7 +226,8 @@ def check(case, folder, runs=None, settings=settings_for, target=TARGETS["gpu"])
             expected, _ = case.output.filled(at, answer.reshape, MARK)
             buffers = [*(flat for flat, _ in given), np.full_like(expected, MARK)]
             result = model.run(dict(zip(names, buffers, strict=True)), entry=str(number))["y"]
-            np.testing.assert_allclose(result, expected, atol=5e-5, err_msg=str((number, at)))
+            limit = 1e-5 * np.abs(expected[np.isfinite(expected)]).max()
+            np.testing.assert_allclose(result, expected, atol=limit, err_msg=str((number, at)))
         return model.device_name, rule.name
 
 

@@ -226,7 +226,7 @@ def check(case, folder, runs=None, settings=settings_for, target=TARGETS["gpu"])
             expected, _ = case.output.filled(at, answer.reshape, MARK)
             buffers = [*(flat for flat, _ in given), np.full_like(expected, MARK)]
             result = model.run(dict(zip(names, buffers, strict=True)), entry=str(number))["y"]
-            limit = 1e-5 * np.abs(expected[np.isfinite(expected)]).max()
+            limit = 1e-5 * np.abs(expected[np.isfinite(expected)]).max(initial=0)
             np.testing.assert_allclose(result, expected, atol=limit, err_msg=str((number, at)))
         return model.device_name, rule.name
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from flashmem_tvm.compiler.options import DEFAULT_PAGE_BYTES, Options
-from flashmem_tvm.frontends.tensor import HALF_TYPES
+from flashmem_tvm.ir.arithmetic import HALF_TYPES
 from flashmem_tvm.ir.calls import live_shape
 from flashmem_tvm.ir.graph import Graph, map_graphs
 from flashmem_tvm.lowering.entry import Signature

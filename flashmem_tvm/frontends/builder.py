@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from flashmem_tvm.frontends.emitter import Emitter
 from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import DEVICE_TYPES, SCANT_ELEMENTS, Misfit, Tensor
 from flashmem_tvm.ir import sizes
+from flashmem_tvm.ir.arithmetic import HALF_TYPES, rounding
 from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions
 from flashmem_tvm.ir.sizes import Extent, Shape, Size, bound_shape, is_fixed
+from flashmem_tvm.ir.weights import Weight
 
 op = relax.op
 Operand = Tensor | Size | float | int | bool
@@ -87,6 +90,19 @@ class Builder(Emitter):
         if x.is_constant and x.size <= SCANT_ELEMENTS and dtype in DEVICE_TYPES:
             return Tensor.from_array(x.array().astype(dtype))
         return self.apply(op.astype, x, dtype=dtype)
+
+    def convert(self, x: Tensor, dtype: str) -> Tensor:
+        """A cast that the model asks for. One to a half type rounds, and stays float32."""
+        if dtype not in HALF_TYPES:
+            x = self.cast(x, dtype)
+            return replace(x, half_type=None) if x.half_type else x
+        x = self.cast(x, "float32")
+        if (weight := x.weight) is None:
+            x = self.map("round", lambda value: rounding(value, dtype), x)
+        elif weight.dtype != dtype:
+            read = np.errstate(over="ignore")(lambda: weight.read().astype(dtype))
+            x = replace(x, weight=Weight(weight.name, weight.shape, dtype, read))
+        return replace(x, half_type=dtype)
 
     def full(self, shape: Sequence[Extent], value: Any, dtype: str | None = None) -> Tensor:
         if is_fixed(shape):

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from flashmem_tvm.frontends.tensor import (
     Tensor,
     Unsupported,
     compute_type,
+    half_type,
     require_device_type,
 )
 from flashmem_tvm.ir import sizes
@@ -70,10 +71,10 @@ class Emitter:
         limits.check_shape(f"input {name!r}", shape)
         if 0 in shape:
             return Tensor.empty(shape, compute_type(dtype))
-        dtype = "float32" if dtype == "bfloat16" else dtype
-        x = self.placeholder(f"input{len(self.inputs)}", shape, dtype)
+        passed = "float32" if dtype == "bfloat16" else dtype
+        x = self.placeholder(f"input{len(self.inputs)}", shape, passed)
         self.inputs[name] = x.var
-        return self._widened(x)
+        return replace(self._widened(x), half_type=half_type(dtype))
 
     def add_state(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """A tensor that starts as zeros and stays on the device. `update_state` must follow."""

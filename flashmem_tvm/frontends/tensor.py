@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,12 @@ from tvm import relax
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import limits
+from flashmem_tvm.ir.arithmetic import HALF_TYPES
 from flashmem_tvm.ir.weights import Weight
 
 INLINE_BYTES = 1024
 # Constants this small are cheap to copy, however many there are.
 SCANT_ELEMENTS = 4096
-HALF_TYPES = ("float16", "bfloat16")
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DEVICE_TYPES = ("float32", "bool", *INTEGER_TYPES)
 
@@ -35,7 +35,8 @@ class Tensor:
 
     `shape` holds numbers and `Size`s. `dtype` is the type in which we compute, so it is float32 for
     a float16 or bfloat16 weight. `stored` marks a constant that comes straight from the model file.
-    `sizes` is an array of objects, described in `shape_arithmetic`.
+    `sizes` is an array of objects, described in `shape_arithmetic`. `half_type` is the float16 or
+    bfloat16 that the model gives it, if it is known to give it one.
     """
 
     shape: tuple[Any, ...]
@@ -44,15 +45,17 @@ class Tensor:
     var: relax.Var | None = None
     stored: bool = False
     sizes: np.ndarray | None = None
+    half_type: str | None = None
 
     @staticmethod
     def from_weight(weight: Weight) -> Tensor:
-        return Tensor(weight.shape, compute_type(weight.dtype), weight, stored=True)
+        dtype, half = compute_type(weight.dtype), half_type(weight.dtype)
+        return Tensor(weight.shape, dtype, weight, stored=True, half_type=half)
 
     @staticmethod
     def from_array(array: Any, dtype: str | None = None, name: str = "constant") -> Tensor:
         weight = Weight.from_array(name, np.asarray(array, dtype))
-        return Tensor(weight.shape, compute_type(weight.dtype), weight)
+        return replace(Tensor.from_weight(weight), stored=False)
 
     @staticmethod
     def from_sizes(values: Any, dtype: str = "int64") -> Tensor:
@@ -99,6 +102,10 @@ class Tensor:
 
 def compute_type(dtype: str) -> str:
     return "float32" if dtype in HALF_TYPES else dtype
+
+
+def half_type(dtype: str) -> str | None:
+    return dtype if dtype in HALF_TYPES else None
 
 
 def require_device_type(dtype: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import tvm_ffi
 from tvm import ir, sym, tirx
 
@@ -49,7 +50,13 @@ def as_index(value: ir.Expr | Extent) -> ir.Expr:
 
 
 def cast(expr: ir.Expr, dtype: str) -> ir.Expr:
-    return expr if dtype_of(expr) == dtype else expr.astype(dtype)
+    """As a kernel converts. TVM refuses a constant that would wrap, and takes 0.5 to be false."""
+    if dtype_of(expr) == dtype:
+        return expr
+    if not isinstance(expr, tirx.IntImm | tirx.FloatImm):
+        return expr.astype(dtype)
+    with np.errstate(all="ignore"):
+        return tirx.const(np.array(expr.value, dtype_of(expr)).astype(dtype).item(), dtype)
 
 
 def load(buffer: ir.Var, indices: Iterable[ir.Expr | int]) -> ir.Expr:
@@ -97,12 +104,36 @@ class Simplifier:
 
     def simplify(self, index: ir.Expr) -> ir.Expr:
         if not sizes_in(index) or dtype_of(index) != "int32":
-            return self._analyzer.simplify(index)
+            return simplify_index(index, self._analyzer)
         indices = Indices({axis.var: axis.size for axis in self._axes})
         return indices.write(indices.read(index))
 
 
-def simplify_indices(expr: ir.Expr, analyzer: sym.Analyzer | Simplifier) -> ir.Expr:
+def simplify_index(index: ir.Expr, analyzer: sym.Analyzer) -> ir.Expr:
+    """Leaves as it is any part that comes from data, which may wrap, round or be NaN."""
+    if not _is_data(index):
+        return analyzer.simplify(index)
+    hidden: dict[tvm_ffi.StructuralKey, ir.Var] = {}
+
+    def hide(part: ir.Expr, mutator: tvm_ffi.structural.StructuralMutator) -> ir.Expr:
+        if not _is_data(part):
+            return part
+        if isinstance(part, tirx.Select) and not _is_data(part.condition):
+            return mutator.default_mutate(part)
+        return hidden.setdefault(tvm_ffi.StructuralKey(part), ir.Var("data", part.ty))
+
+    kinds = (tirx.Cast, tirx.Select, ir.TensorLoad)
+    plain = analyzer.simplify(tvm_ffi.structural_mutate(index, [(kinds, hide)]))
+    return substitute(plain, {variable: part.key for part, variable in hidden.items()})
+
+
+def _is_data(expr: ir.Expr) -> bool:
+    """Indices are never unsigned."""
+    parts = nodes_in(expr, (ir.TensorLoad, tirx.Cast))
+    return any(isinstance(part, ir.TensorLoad) or "uint" in dtype_of(part) for part in parts)
+
+
+def simplify_indices(expr: ir.Expr, analyzer: Simplifier) -> ir.Expr:
     """Simplify where loads read and leave the arithmetic on values, which is not associative."""
     return map_loads(
         expr, lambda at: load(at.source, [analyzer.simplify(index) for index in at.indices])

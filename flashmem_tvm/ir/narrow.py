@@ -2,13 +2,15 @@
 
 TVM indexes with int64, which phones emulate slowly, so arithmetic on indices becomes int32 while
 int64 data stays as it is. Half-precision values become float32. Every choice becomes a `Select`.
+Arithmetic on integer data wraps, and never traps.
 """
 
 from collections.abc import Mapping
 
 from tvm import ir, tirx
 
-from flashmem_tvm.ir.expr import cast, dtype_of, load
+from flashmem_tvm.ir import arithmetic
+from flashmem_tvm.ir.expr import cast, dtype_of, load, loads_in
 
 _BINARY = (
     *(tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod),
@@ -23,7 +25,7 @@ class UnsupportedTir(Exception):
 
 
 def compute_dtype(dtype: str) -> str:
-    if dtype in ("float16", "bfloat16"):
+    if dtype in arithmetic.HALF_TYPES:
         return "float32"
     if dtype.startswith("float") and dtype != "float32":
         raise UnsupportedTir(f"it computes in {dtype}")
@@ -59,9 +61,16 @@ def narrow(expr: ir.Expr, values: Mapping[ir.Var, ir.Expr], is_index: bool = Fal
     if isinstance(expr, ir.TensorLoad):
         indices = [cast(narrow(index, values, is_index=True), "int32") for index in expr.indices]
         return cast(load(expr.source, indices), dtype)
+    if arithmetic.is_rounding(expr):
+        return arithmetic.rounding(cast(visit(expr.value.value)[0], dtype), dtype_of(expr.value))
     if isinstance(expr, tirx.Cast):
         return cast(visit(expr.value)[0], dtype)
     if isinstance(expr, _BINARY):
+        is_integer_data = "int" in dtype and not is_index and bool(loads_in(expr))
+        if is_integer_data and isinstance(expr, arithmetic.WRAPPING):
+            return arithmetic.wrapping(type(expr), *visit(expr.a, expr.b))
+        if is_integer_data and isinstance(expr, arithmetic.DIVIDING):
+            return arithmetic.dividing(type(expr), *visit(expr.a, expr.b))
         return type(expr)(*visit(expr.a, expr.b))
     if isinstance(expr, tirx.Not | tirx.BitwiseNot):
         return type(expr)(*visit(expr.a))

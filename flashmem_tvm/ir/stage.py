@@ -10,6 +10,7 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from flashmem_tvm.ir.arithmetic import WRAPPING, wrapping
 from flashmem_tvm.ir.expr import (
     Axis,
     Simplifier,
@@ -39,7 +40,7 @@ class Reducer(Enum):
     ALL = tirx.And
 
     def combine(self, a: ir.Expr, b: ir.Expr) -> ir.Expr:
-        return self.value(a, b)
+        return wrapping(self.value, a, b) if self.value in WRAPPING else self.value(a, b)
 
     def identity(self, dtype: str) -> ir.Expr:
         if self not in (Reducer.MAX, Reducer.MIN) or dtype == "bool":
@@ -115,7 +116,7 @@ def write_block(stage: Stage) -> tirx.Stmt:
     value, init = stage.value, None
     if stage.reducer is not None:
         init = tirx.BufferStore(stage.output, stage.reducer.identity(dtype_of(value)), stage.index)
-        value = stage.reducer.combine(load(stage.output, stage.index), value)
+        value = stage.reducer.value(load(stage.output, stage.index), value)
     kinds = (tirx.IterVar.DataPar, stage.axes), (tirx.IterVar.CommReduce, stage.reduce_axes)
     variables = [
         tirx.IterVar((0, as_index(a.size)), a.var, kind) for kind, axes in kinds for a in axes

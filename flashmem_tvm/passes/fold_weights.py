@@ -1,24 +1,24 @@
 """Turn operators whose inputs are all weights into new weights, computed when they are packed."""
 
-import functools
 import math
-import threading
 from collections.abc import Callable
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import ir, relax
 
 from flashmem_tvm.ir.calls import is_control, operator_of, tensor_dtype, tensor_shape
+from flashmem_tvm.ir.graph import Graph
 from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.weights import Codes, Weight
 from flashmem_tvm.passes.body import Body, Weights
+from flashmem_tvm.passes.on_host import run_on_host
 
 # A result may outgrow its inputs only up to this size; a larger broadcast is free on the device.
 _MAX_GROWN_ELEMENTS = 1 << 16
-# Pages are packed on several threads, and a virtual machine runs on one at a time.
-_HOST_LOCK = threading.Lock()
+# A result this small is computed at once and held. Otherwise a recurrence, in which each step reads
+# the one before it twice, would compute its first step exponentially often.
+_MAX_HELD_ELEMENTS = 1 << 14
 _RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -57,6 +57,15 @@ def FoldWeights(weights: Weights) -> tvm.transform.Pass:
     return fold
 
 
+def folded_outputs(graph: Graph) -> list[np.ndarray] | None:
+    """The outputs of a graph that has no inputs, or None if a part of it is left for a run."""
+    weights = dict(graph.weights)
+    body = Body(FoldWeights(weights)(graph.module), weights)
+    if list(body):
+        return None
+    return [weight.read() for weight in map(body.weight, body.outputs()) if weight is not None]
+
+
 def _needs_a_run(module: tvm.IRModule, call: ir.Call) -> bool:
     function = module[call.args[0]] if operator_of(call) == "call_tir" else None
     return is_control(call) or any(map(sizes_in, (call, call.ty, function)))
@@ -92,10 +101,12 @@ def _derive(
         if operator in _ARITHMETIC and dtype == "float32":
             with np.errstate(all="ignore"):
                 return np.asarray(_ARITHMETIC[operator](*arrays)).astype(dtype, copy=False)
-        with _HOST_LOCK:
-            return _run_on_host(module, call, arrays)[position]
+        return run_on_host(module, call, arrays)[position]
 
-    return Weight(sources[0].name if sources else "constant", shape, dtype, read)
+    name = sources[0].name if sources else "constant"
+    if math.prod(shape) <= _MAX_HELD_ELEMENTS:
+        return Weight.from_array(name, read())
+    return Weight(name, shape, dtype, read)
 
 
 def _movement(
@@ -129,31 +140,3 @@ def _concatenated(sources: list[Weight], shape: tuple[int, ...], axis: int) -> W
         sources[0].dtype,
         lambda: np.concatenate([source.read() for source in sources], axis),
     )
-
-
-def _run_on_host(module: tvm.IRModule, call: ir.Call, arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """Any other operator is compiled for this machine's processor."""
-    parameters: list[ir.Var] = []
-
-    def with_parameters(expr: ir.Expr) -> ir.Expr:
-        if isinstance(expr, ir.Tuple):
-            return ir.Tuple([with_parameters(field) for field in expr.fields])
-        if isinstance(expr, ir.GlobalVar):
-            return builder.add_func(module[expr], "operator")
-        if isinstance(expr.ty, relax.TensorType):
-            parameters.append(relax.Var(f"x{len(parameters)}", expr.ty))
-            return parameters[-1]
-        return expr
-
-    builder = relax.BlockBuilder()
-    arguments = [with_parameters(argument) for argument in call.args]
-    with builder.function("main", parameters):
-        builder.emit_func_output(ir.Call(call.op, arguments, call.attrs, call.ty_args))
-    machine = _host_machine(tvm_ffi.StructuralKey(builder.get()))
-    result = machine["main"](*(tvm.runtime.tensor(np.array(array, order="C")) for array in arrays))
-    return [each.numpy() for each in ([result] if hasattr(result, "numpy") else result)]
-
-
-@functools.lru_cache(maxsize=32)
-def _host_machine(module: tvm_ffi.StructuralKey) -> relax.VirtualMachine:
-    return relax.VirtualMachine(relax.build(module.key, "llvm"), tvm.cpu())

@@ -6,8 +6,9 @@ import math
 import tvm
 from tvm import ir, tirx
 
+from flashmem_tvm.ir.arithmetic import rounding
 from flashmem_tvm.ir.calls import control_operands, tensor_dtype, tensor_shape
-from flashmem_tvm.ir.expr import cast, load, map_loads, new_buffer, shape_of
+from flashmem_tvm.ir.expr import cast, loads_in, new_buffer, shape_of
 from flashmem_tvm.ir.kernel import Kernel
 from flashmem_tvm.passes.body import Body, Weights
 
@@ -62,12 +63,18 @@ def _halved(body: Body) -> set[ir.Var]:
 
 
 def _with_half_output(kernel: Kernel) -> Kernel:
-    old = kernel.output
-    new = new_buffer(old.name, shape_of(old), "float16")
+    old, value = kernel.output, kernel.value
+    if not any(at.source.same_as(old) for at in loads_in(value)):
+        new = new_buffer(old.name, shape_of(old), "float16")
+        return dataclasses.replace(kernel, output=new, value=cast(_clamped(value), "float16"))
+    # The reduction is cut, and the output holds its sums until the last tile, so it stays float32.
+    # The result is rounded all the same, so that the size of a page does not change it.
+    finished = rounding(_clamped(value.false_value), "float16")
+    return dataclasses.replace(
+        kernel, value=tirx.Select(value.condition, value.true_value, finished)
+    )
 
-    def sums_so_far(at: ir.TensorLoad) -> ir.Expr:
-        return cast(load(new, at.indices), "float32") if at.source.same_as(old) else at
 
+def _clamped(value: ir.Expr) -> ir.Expr:
     low, high = (tirx.const(end, "float32") for end in (-_LARGEST, _LARGEST))
-    value = tirx.Min(tirx.Max(map_loads(kernel.value, sums_so_far), low), high)
-    return dataclasses.replace(kernel, output=new, value=cast(value, "float16"))
+    return tirx.Min(tirx.Max(value, low), high)

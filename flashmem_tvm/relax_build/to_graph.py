@@ -11,7 +11,8 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import control
 from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.shapes import Given
-from flashmem_tvm.frontends.tensor import HALF_TYPES, Tensor, Unsupported, compute_type
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported, compute_type
+from flashmem_tvm.ir.arithmetic import HALF_TYPES
 from flashmem_tvm.ir.calls import operator_of, tensor_type
 from flashmem_tvm.ir.expr import variables_in
 from flashmem_tvm.ir.graph import Graph
@@ -185,6 +186,8 @@ class _Copy:
             arguments = b.aligned_matrices(*arguments)
         elif operator == "reshape" and not is_fixed(arguments[0].shape):
             return [b.reshape(arguments[0], map(read_size, arguments[1].values))]
+        elif operator == "astype" and str(call.attrs.dtype) in HALF_TYPES:
+            return [b.convert(arguments[0], str(call.attrs.dtype))]
         operands = list(map(self._operand, arguments))
         return b.emit_all(ir.Call(call.op, operands, _wide(call.attrs), call.ty_args))
 

@@ -17,6 +17,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from flashmem_tvm.codegen.intrinsics import GROUP_SCOPE, ITEM_SCOPE, UNROLL, Intrinsic
+from flashmem_tvm.ir.arithmetic import is_rounding, rounded
 from flashmem_tvm.ir.expr import (
     as_index,
     cast,
@@ -24,6 +25,7 @@ from flashmem_tvm.ir.expr import (
     dtype_of,
     nodes_in,
     shape_of,
+    simplify_index,
     substitute,
     variables_in,
 )
@@ -38,6 +40,8 @@ Values = Mapping[ir.Var, ir.Expr | int]
 QUAD = f"float32x{LANES}"
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.BitwiseNot)
+# Sums of data of these integer types are written as unsigned ones.
+_NEVER_WRAPPED = ("int32", "int64", "float32")
 
 
 def lane_of(vector: ir.Expr, lane: int) -> ir.Expr:
@@ -227,7 +231,7 @@ class Code(Indexing):
     def _lower(self, expr: ir.Expr) -> ir.Expr:
         def visit(node: ir.Expr, mutator: tvm_ffi.structural.StructuralMutator) -> ir.Expr:
             if isinstance(node, ir.TensorLoad):
-                indices = [self._analyzer.simplify(index) for index in node.indices]
+                indices = [simplify_index(index, self._analyzer) for index in node.indices]
                 if node.source not in self._memory:
                     return node
                 return self._load(self._memory[node.source], list(map(self._lower_index, indices)))
@@ -239,15 +243,19 @@ class Code(Indexing):
                 return self.choose(condition, yes, no)
             if isinstance(node, (*_COMPARISONS, tirx.And, tirx.Or)) and is_about_indices(node):
                 return self._analyzer.simplify(node)
+            if is_rounding(node):
+                exact = self._once(mutator.mutate(node.value.value))
+                return self._once(rounded(exact, dtype_of(node.value)))
             if isinstance(node, tirx.Cast):
                 dtype = "float32" if dtype_of(node) == "float16" else dtype_of(node)
-                return cast(mutator.mutate(node.value), dtype)
+                node = cast(mutator.mutate(node.value), dtype)
+                return self._once(node) if _may_wrap(node) else node
             if isinstance(node, tirx.FloatImm):
                 return _single(node.value)
             node = mutator.default_mutate(node)
-            # The analyzer takes no sum to wrap, so it must not look into a narrow one.
-            is_narrow = tvm_ffi.dtype(dtype_of(node)).bits < 32 and isinstance(node, _WRAPPING)
-            return self._once(node) if is_narrow or isinstance(node, ir.Call) else node
+            # The analyzer takes no sum to wrap, so it must not look into one that may.
+            wraps = isinstance(node, _WRAPPING) and dtype_of(node) not in _NEVER_WRAPPED
+            return self._once(node) if wraps or isinstance(node, ir.Call) else node
 
         kinds = (ir.TensorLoad, ir.Call, tirx.Select, tirx.Cast, tirx.FloatImm)
         logic = (tirx.And, tirx.Or, *_COMPARISONS)
@@ -276,6 +284,14 @@ class Code(Indexing):
             at = self._clamp(vector[0], ceil_div(memory.size, LANES))
             value = lane_of(self._once(memory.read(at, is_vector=True), "quad"), vector[1])
         return tirx.NE(value, tirx.const(0, "uint8")) if memory.dtype == "bool" else value
+
+
+def _may_wrap(expr: ir.Expr) -> bool:
+    """Whether this is a cast between integers that changes some values."""
+    if not isinstance(expr, tirx.Cast) or "x" in dtype_of(expr):
+        return False
+    old, new = np.dtype(dtype_of(expr.value)), np.dtype(dtype_of(expr))
+    return old.kind in "iu" and new.kind in "iu" and not np.can_cast(old, new)
 
 
 def _single(value: float) -> ir.Expr:

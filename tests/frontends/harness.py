@@ -1,6 +1,7 @@
 """Small ONNX models for tests, and two ways to run an imported graph."""
 
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tvm import relax
 import flashmem_tvm as flashmem
 from flashmem_tvm.frontends import Graph, load_model
 from flashmem_tvm.passes import Legalize
+from flashmem_tvm.passes.fold_weights import folded_outputs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -69,6 +71,20 @@ def run_on_host(graph: Graph, inputs: Arrays) -> dict[str, np.ndarray]:
     arrays += [graph.weights[parameter.name].read() for parameter in weights]
     results = machine["main"](*(tvm.runtime.tensor(np.array(x, order="C")) for x in arrays))
     return {name: x.numpy() for name, x in zip(graph.output_names, results, strict=True)}
+
+
+def run_on_constants(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndarray]:
+    """What the compiler makes of `model` when its inputs are constants."""
+    bound = onnx.ModelProto()
+    bound.CopyFrom(model)
+    bound.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in inputs.items())
+    graph = load_model(bound)
+    if (arrays := folded_outputs(graph)) is None:  # A large broadcast, say, is left for a run.
+        with tempfile.TemporaryDirectory() as folder:
+            return dict(run_on_device(bound, {}, Path(folder)))
+    kinds = graph.module["main"].ret_ty.fields
+    named = zip(graph.output_names, arrays, kinds, strict=False)
+    return {name: np.asarray(x, str(kind.dtype)) for name, x, kind in named}
 
 
 def run_on_device(model: object, inputs: Arrays, folder: Path, **options: object) -> Arrays:

@@ -13,6 +13,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from flashmem_tvm import onnx_backend
 from flashmem_tvm.frontends.refusals import UnsupportedModel
+from tests.frontends.harness import run_on_constants
 
 PINNED = Path(__file__).with_name("passing_cases.txt")
 # The cases allow 1e-7, less than one float32 rounding of the values near 1 that they sum.
@@ -39,10 +40,16 @@ def load_cases() -> list[TestCase]:
         return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
 
 
-def judge(case: TestCase) -> Outcome:
+def judge(case: TestCase, on_constants: bool = False) -> Outcome:
     try:
         for inputs, expected in case.data_sets:
-            actual = onnx_backend.prepare(case.model).run([_plain(x) for x in inputs])
+            if on_constants:
+                names = (entry.name for entry in case.model.graph.input)
+                arrays = (np.asarray(_array(x)) for x in inputs)
+                actual = run_on_constants(case.model, dict(zip(names, arrays, strict=False)))
+                actual = actual.values()
+            else:
+                actual = onnx_backend.prepare(case.model).run([_plain(x) for x in inputs])
             for result, wanted in zip(actual, expected, strict=True):
                 _compare(result, wanted, case)
     except UnsupportedModel as refusal:

@@ -4,16 +4,28 @@ import numpy as np
 import pytest
 from onnx import helper, parser
 
-from tests.frontends.harness import assert_matches_onnxruntime, floats, ints, make_model
+from tests.frontends.harness import (
+    assert_close,
+    assert_matches_onnxruntime,
+    floats,
+    ints,
+    make_model,
+    run_on_constants,
+    run_onnxruntime,
+)
 
 
 def check(op, x, *constants, opset=21, outputs=("y",), tolerance=1e-5, **attributes):
-    """Applies `op` to the input `x` and to `constants`, of which None is an absent one."""
+    """Applies `op` to the input `x` and to `constants`, of which None is an absent one.
+
+    Then again, with `x` a constant too.
+    """
     named = {f"c{i}": np.asarray(c) for i, c in enumerate(constants) if c is not None}
     operands = ["x", *(f"c{i}" if f"c{i}" in named else "" for i in range(len(constants)))]
     node = helper.make_node(op, operands, outputs, **attributes)
     model = make_model([node], {"x": x}, named, [name for name in outputs if name], opset)
     assert_matches_onnxruntime(model, {"x": x}, tolerance)
+    assert_close(run_on_constants(model, {"x": x}), run_onnxruntime(model, {"x": x}), tolerance)
 
 
 def scales(*values):
@@ -50,6 +62,28 @@ def test_transposed_convolution(data, kernel, attributes):
 def test_average_pool_whose_last_window_overhangs_the_padding(count_include_pad):
     window = {"kernel_shape": [3, 4], "strides": [2, 3], "pads": [1, 1, 1, 0], "ceil_mode": 1}
     check("AveragePool", floats(1, 2, 8, 8), count_include_pad=count_include_pad, **window)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"strides": [2, 3], "auto_pad": "VALID", "ceil_mode": 1},
+        {"strides": [2, 2], "auto_pad": "SAME_LOWER"},
+        {"pads": [0, 0, 1, 1]},
+    ],
+)
+def test_pool_padding(op, window):
+    check(op, floats(1, 2, 7, 8), kernel_shape=[2, 3], **window)
+
+
+def test_squeeze_with_an_empty_list_of_axes_drops_every_one_of_size_1():
+    check("Squeeze", floats(1, 3, 1), ints())
+
+
+@pytest.mark.parametrize("op", ["ReduceMean", "ReduceSum", "ReduceProd", "ReduceL1", "ReduceL2"])
+def test_integer_reduction_keeps_its_type(op):
+    check(op, np.array([[-7, 2, 1], [9, 4, 4]], np.int32), ints(1))
 
 
 def test_max_pool_indices_count_batches_and_channels():
@@ -147,10 +181,10 @@ def test_bidirectional_recurrence_over_sequences_of_unequal_length(op, gates, at
     weights = floats(2, 3 * gates, 4), floats(2, 3 * gates, 3, seed=1), floats(2, 6 * gates)
     check(
         op,
-        floats(3, 2, 4),
+        floats(3, 3, 4),
         *weights,
-        np.array([3, 2], np.int32),
-        floats(2, 2, 3),
+        np.array([3, 0, 2], np.int32),
+        floats(2, 3, 3),
         outputs=("y", "last"),
         direction="bidirectional",
         hidden_size=3,

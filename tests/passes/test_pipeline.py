@@ -142,3 +142,35 @@ def test_no_kernel_has_more_arguments_than_opencl_promises():
     nodes = [node("Softmax", ["x0"], ["s0"]), *sums, node("Concat", [*inputs], ["y"], axis=0)]
     calls = launches(make_model(nodes, inputs, outputs=["y", "s200"]))
     assert max(12 * (len(call.inputs) + 1) for call in calls) <= 1024
+
+
+@pytest.mark.parametrize("after_matmul", [False, True])
+def test_a_long_chain_of_reshapes_and_transposes_keeps_its_indices_short(after_matmul, tmp_path):
+    nodes = [node("MatMul", ["x", "w"], ["r0"]) if after_matmul else node("Neg", ["x"], ["r0"])]
+    for k in range(12):
+        order = [2, 0, 1] if k % 2 else [1, 0, 2]
+        nodes.append(node("Transpose", [f"r{k}"], [f"t{k}"], perm=order))
+        nodes.append(node("Reshape", [f"t{k}", f"s{k % 3}"], [f"r{k + 1}"]))
+    nodes.append(node("Relu", ["r12"], ["y"]))
+    shapes = {"s0": ints(10, 21, 4), "s1": ints(7, 8, 15), "s2": ints(6, 10, 14)}
+    inputs = {"x": floats(6, 10, 14)}
+    model = make_model(nodes, inputs, {"w": floats(14, 14), **shapes})
+    calls = launches(model)
+    assert len(calls) <= 5
+    assert max(len(str(each)) for call in calls for each in call.kernel.expressions) < 20_000
+    assert_close(run_on_device(model, inputs, tmp_path), run_onnxruntime(model, inputs))
+
+
+def test_half_activations_give_one_answer_whether_or_not_a_sum_is_cut(tmp_path):
+    nodes = [node("MatMul", ["x", "w"], ["t"]), node("Transpose", ["t"], ["u"])]
+    nodes.append(node("Add", ["t", "u"], ["y"]))
+    # Halfway the sums are beyond float16, and they end at odd numbers that it has to round.
+    w = np.full((512, 256), 1000, np.float32)
+    w[256:] *= -1
+    w[0] += np.arange(2048, 2304)
+    inputs = {"x": np.ones((256, 512), np.float32)}
+    t = (inputs["x"] @ w).astype(np.float16).astype(np.float32)
+    model = make_model(nodes, inputs, {"w": w})
+    for page_size in ("4MiB", "64KiB"):
+        actual = run_on_device(model, inputs, tmp_path, activations="fp16", page_size=page_size)
+        np.testing.assert_array_equal(actual["y"], t + t.T)

@@ -26,6 +26,7 @@ from flashmem_tvm.frontends.tensor import SCANT_ELEMENTS, Tensor, Unsupported
 OLDEST_OPSET = 7
 # Folded constants stay in memory. Past this, all but the smallest are left to the compiler.
 _FOLDING_BUDGET_BYTES = 256 << 20
+_OWN_TYPES = ("Cast", "CastLike", "BitCast", "If", "Loop", "Scan")
 
 
 class Refused:
@@ -117,9 +118,9 @@ class Walker:
         outputs = max((i + 1 for i, name in enumerate(proto.output) if name), default=0)
         node = Node(self._builder, proto.op_type, inputs, attrs, opset, outputs, domain)
         if (folded := self._fold(proto, node)) is not None:
-            return folded
+            return _with_half_types(node, folded)
         if convertible:
-            return convert(node)
+            return _with_half_types(node, convert(node))
         if schema is None or not known:
             raise Unsupported("operator is not supported")
         body = functions.standard_body(schema, proto, node)
@@ -198,6 +199,18 @@ class Walker:
         results = fold(proto, node, limits.MAX_FOLDED_ELEMENTS if roomy else SCANT_ELEMENTS)
         self._folded_bytes += sum(x.size * np.dtype(x.dtype).itemsize for x in results or ())
         return results
+
+
+def _with_half_types(node: Node, results: Sequence[Value]) -> Sequence[Value]:
+    """A float result has the type of the first float operand, unless the node names another."""
+    floats = [x for x in node.inputs if isinstance(x, Tensor) and x.dtype == "float32"]
+    half = floats[0].half_type if floats else None
+    if half is None or node.op in _OWN_TYPES or node.attrs.keys() & {"dtype", "output_dtype"}:
+        return results
+    return [
+        replace(x, half_type=half) if isinstance(x, Tensor) and x.dtype == "float32" else x
+        for x in results
+    ]
 
 
 def _check_old_form(proto: onnx.NodeProto, opset: int) -> None:

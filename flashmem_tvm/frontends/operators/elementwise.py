@@ -51,7 +51,6 @@ _DIRECT = {
     "Relu": op.nn.relu,
     "Round": op.round,
     "Sigmoid": op.sigmoid,
-    "Sign": op.sign,
     "Sin": op.sin,
     "Sinh": op.sinh,
     "Sqrt": op.sqrt,
@@ -70,9 +69,13 @@ def _direct(node: Node) -> Tensor:
     first, last = node[0], node.tensors[-1]
     is_scalar = last.is_constant and last.size == 1 and last.rank <= first.rank
     if node.op in _NEUTRAL and is_scalar and last.array().item() == _NEUTRAL[node.op]:
+        # But for one case: -0.0 + 0.0 is 0.0.
+        is_signed = first.dtype == "float32" and node.op in ("Add", "Sub") and first.sizes is None
+        if is_signed and np.signbit(last.array().item()) == (node.op == "Sub"):
+            return node.builder.map("add", tirx.Add, first, Tensor.from_array(0, "float32"))
         return first
     if node.op == "Equal" and first.dtype == "bool":
-        # TVM cannot compare booleans on the host, where it evaluates operators on weights.
+        # TVM's simplifier cannot compare booleans.
         return node.builder.apply(op.logical_not, node.builder.apply(op.logical_xor, first, last))
     return node.builder.apply(_DIRECT[node.op], *node.tensors)
 
@@ -87,10 +90,15 @@ def _variadic(node: Node) -> Tensor:
 
 @converts("Cast", "CastLike")
 def _cast(node: Node) -> Tensor:
-    dtype = compute_type(numpy_type(node.attrs["to"]).name) if node.op == "Cast" else node[1].dtype
-    if dtype != node[0].dtype:
-        require_device_type(dtype)
-    return node.builder.cast(node[0], dtype)
+    x = node[0]
+    if node.op == "Cast":
+        dtype = numpy_type(node.attrs["to"]).name
+    else:
+        dtype = node[1].half_type or node[1].dtype
+    if dtype == (x.half_type or x.dtype):
+        return x
+    require_device_type(compute_type(dtype))
+    return node.builder.convert(x, dtype)
 
 
 @converts("Where")
@@ -100,6 +108,13 @@ def _where(node: Node) -> Tensor:
     if condition.is_constant and condition.size == 1:
         return b.broadcast(branches[0 if condition.array().item() else 1], shape)
     return b.apply(op.where, *node.tensors)
+
+
+@converts("Sign")
+def _sign(node: Node) -> Tensor:
+    b, x = node.builder, node[0]
+    sign = b.apply(op.sign, x)
+    return b.apply(op.where, b.apply(op.isnan, x), x, sign) if x.dtype == "float32" else sign
 
 
 @converts("Reciprocal")

@@ -48,7 +48,7 @@ def _flatten(node: Node) -> Tensor:
 @converts("Squeeze")
 def _squeeze(node: Node) -> Tensor:
     x, axes = node[0], node.numbers(1, "axes")
-    if axes is None:
+    if not axes:
         for size in x.shape:
             if isinstance(size, Size):
                 cause = f"the size {size} must not be 1, which would change the number of axes"

@@ -24,7 +24,7 @@ def _pool_windows(node: Node) -> tuple[list[Window], list[Window]]:
     written = windows(node, node[0].shape[2:], node.attrs["kernel_shape"])
     if not 1 <= len(written) <= 3:
         raise Unsupported(f"{len(written)} spatial axes are not supported, only 1 to 3")
-    if not node.attrs.get("ceil_mode") or node.attrs.get("auto_pad", "NOTSET") != "NOTSET":
+    if not node.attrs.get("ceil_mode") or node.attrs.get("auto_pad", "").startswith("SAME"):
         return written, written
     extended = []
     for axis in written:
@@ -117,7 +117,8 @@ def _maximum_places(node: Node, axes: Sequence[Window], maxima: Tensor) -> Tenso
             place = place * as_dimension(axis.size) + at
             inside += [at >= 0, at < as_dimension(axis.size)]
             clamped.append(tirx.max(tirx.min(at, as_dimension(axis.size - 1)), 0))
-        found = tirx.all(*inside, data(*index[:2], *clamped) >= best(*index))
+        value = data(*index[:2], *clamped)
+        found = tirx.all(*inside, tirx.any(value >= best(*index), tirx.isnan(value)))
         return te.min(tirx.Select(found, place, as_dimension(plane - 1)), axis=taps)
 
     places = b.compute("max_place", maxima.shape, first_place, x, maxima)

@@ -12,7 +12,7 @@ from flashmem_tvm.frontends.operators.movement import split
 from flashmem_tvm.frontends.operators.node import Node, converts
 from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported
-from flashmem_tvm.ir.sizes import Extent, Size
+from flashmem_tvm.ir.sizes import Extent, Size, bounds
 
 op = relax.op
 _ACTIVATIONS = {"sigmoid": op.sigmoid, "tanh": op.tanh, "relu": op.nn.relu}
@@ -105,6 +105,11 @@ def _recurrent(node: Node) -> list[Tensor]:
     zeros = b.full((2, x.shape[1], node[2].shape[2]), 0, "float32")
     initial = [node.optional(position) for position in ((5, 6) if node.op == "LSTM" else (5,))]
     states = [b.fit(time_first(state), {1: x.shape[1]}) if state else zeros for state in initial]
+    if x.shape[0] == 0:
+        final = time_first(b.full((len(backwards), *zeros.shape[1:]), 0, "float32"))
+        shape = (0, len(backwards), *zeros.shape[1:])
+        order = (2, 0, 1, 3) if batch_first else range(4)
+        return [Tensor.empty([shape[axis] for axis in order], "float32"), *[final] * len(states)]
     runs = [
         _run(node, x, index, backward, [b.select(state, 0, index) for state in states])
         for index, backward in enumerate(backwards)
@@ -145,14 +150,22 @@ def _run(node: Node, x: Tensor, index: int, backward: bool, state: list[Tensor])
         return 1, [*following, shown]
 
     if isinstance(count, Size):
-        *state, stacked = control.loop(b, count, 1, state, advance, stacks=True)
-        return [b.slice(stacked, {0: Span(count - 1, count, -1)}) if backward else stacked, *state]
-    limits.check_unrolling(node.op, count)
-    history = []
-    for number in range(count):
-        *state, shown = advance(number, state)[1]
-        history.append(shown)
-    return [b.stack(history[:: -1 if backward else 1], 0), *state]
+        *state, history = control.loop(b, count, 1, state, advance, stacks=True)
+        history = b.slice(history, {0: Span(count - 1, count, -1)}) if backward else history
+    else:
+        limits.check_unrolling(node.op, count)
+        steps = []
+        for number in range(count):
+            *state, shown = advance(number, state)[1]
+            steps.append(shown)
+        history = b.stack(steps[:: -1 if backward else 1], 0)
+    # As in onnxruntime, a sequence with no steps ends in zeros, not in its initial state.
+    if lengths is None and bounds(count)[0] == 0:
+        lengths = Tensor.from_sizes(count)
+    if lengths is not None and not (lengths.is_constant and lengths.array().all()):
+        began = b.apply(op.greater, b.reshape(lengths, (-1, 1)), 0)
+        state = [b.apply(op.where, began, each, 0) for each in state]
+    return [history, *state]
 
 
 def _activations(node: Node, index: int) -> list[str]:

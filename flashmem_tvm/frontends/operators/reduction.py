@@ -10,7 +10,7 @@ from flashmem_tvm.frontends.builder import Builder, reduction_axis
 from flashmem_tvm.frontends.operators.node import Node, converts, from_front, replaced
 from flashmem_tvm.frontends.tensor import Tensor
 from flashmem_tvm.ir.size_vars import as_dimension
-from flashmem_tvm.ir.sizes import less
+from flashmem_tvm.ir.sizes import less, product
 
 op = relax.op
 PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), name="prod")
@@ -28,6 +28,11 @@ def _reduce(node: Node) -> Tensor:
         result = b.cast(_reduced(b, kind, b.cast(x, "float32"), axes), x.dtype)
     elif x.dtype == "bool":
         result = b.cast(_reduced(b, kind, b.cast(x, "int32"), axes), "bool")
+    elif kind == "Mean" and x.dtype != "float32":
+        # The sum may not fit the type, although the mean does.
+        wide = b.cast(x, x.dtype if x.dtype == "uint64" else "int64")
+        count = product(x.shape[axis] for axis in axes)
+        result = b.cast(b.divide(_reduced(b, "Sum", wide, axes), count), x.dtype)
     else:
         result = _reduced(b, kind, x, axes)
     if node.attrs["keepdims"]:
@@ -63,7 +68,10 @@ def _arg_extreme(node: Node) -> Tensor:
 
 
 def arg_extreme(b: Builder, x: Tensor, axis: int, largest: bool, last: bool = False) -> Tensor:
-    """The first or last position of the extreme along `axis`, which is kept with size 1."""
+    """The first or last position of the extreme along `axis`, which is kept with size 1.
+
+    NaN is the extreme in either direction, as it is in numpy and PyTorch.
+    """
     size = x.shape[axis]
     extreme = _reduced(b, "Max" if largest else "Min", x, [axis])
 
@@ -72,6 +80,8 @@ def arg_extreme(b: Builder, x: Tensor, axis: int, largest: bool, last: bool = Fa
         value = data(*replaced(index, axis, k.var))
         # "Not worse" also holds when every value is infinite, and so beyond the reduction's start.
         worse = value < best(*index) if largest else value > best(*index)
+        if x.dtype == "float32":
+            worse = tirx.any(worse, tirx.all(tirx.isnan(best(*index)), tirx.Not(tirx.isnan(value))))
         beyond = as_dimension(0 if last else size - 1).astype("int32")
         found = tirx.Select(worse, beyond, k.var.astype("int32"))
         return te.max(found, axis=k) if last else te.min(found, axis=k)

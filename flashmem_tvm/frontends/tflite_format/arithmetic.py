@@ -72,8 +72,8 @@ def _change_of_storage(call: Call) -> Tensor:
 
 @translates("CAST")
 def _cast(call: Call) -> Tensor:
-    require_device_type(dtype := compute_type(call.result_type))
-    return call.builder.cast(call[0], dtype)
+    require_device_type(compute_type(call.result_type))
+    return call.builder.convert(call[0], call.result_type)
 
 
 @translates(*_CLIPS)

@@ -5,8 +5,10 @@ the kernels that read it, unless that would repeat real work.
 """
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from tvm import ir, tirx
 
@@ -29,6 +31,9 @@ from flashmem_tvm.passes.fusion.graph import Node, StageGraph
 _MAX_COST = 96
 # Views cost nothing, but each is a level of recursion while it is inlined.
 _MAX_DEPTH = 24
+# A reshape uses each of its indices several times, so a chain of them multiplies the copies of the
+# last one's. This many, in the index of one load, are still simplified in a moment.
+_MAX_INDEX_COPIES = 48
 # An input is 12 bytes of a kernel's arguments, of which OpenCL promises only 1,024.
 _MAX_INPUTS = 32
 # Recomputing this many operations is cheaper than storing a tensor and loading it again.
@@ -85,6 +90,18 @@ def _depth(node: Node, inlined: dict[ir.Var, int]) -> int:
     return 1 + max((inlined.get(at.source, 0) for at in node.loads), default=0)
 
 
+def _copies(node: Node, inlined: dict[ir.Var, list[int]]) -> list[int]:
+    """For each axis, how often the index of a load may hold it once `inlined` stages are."""
+    most = Counter[ir.Var]()
+    for at in node.loads:
+        found = Counter[ir.Var]()
+        for index, times in zip(at.indices, inlined.get(at.source, repeat(1)), strict=False):
+            for variable in nodes_in(index, ir.Var):
+                found[variable] += times
+        most |= found
+    return [most[axis.var] for axis in node.stage.axes]
+
+
 def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
     """Take consumers in order until one does not fit, and keep the longest run with one result."""
     contraction = find_contraction(first.stage, graph.weights)
@@ -96,6 +113,7 @@ def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
     best, node, costs = Group(first, dict(steps), contraction), first, {first.stage.output: 1}
     waiting: list[tuple[int, Node]] = []
     depths: dict[ir.Var, int] = {}
+    copies: dict[ir.Var, list[int]] = {}
     read = {at.source for at in first.loads}
     while node.stage.output not in graph.exposed:
         for consumer in node.consumers:
@@ -108,6 +126,10 @@ def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
         depths[stage.output] = 0 if stage.reducer else _depth(node, depths)
         read.update(at.source for at in node.loads if graph.nodes.get(at.source) not in steps)
         if depths[stage.output] > _MAX_DEPTH or len(read) > _MAX_INPUTS:
+            break
+        if stage.reducer is None:
+            copies[stage.output] = _copies(node, copies)
+        if sum(copies.get(stage.output, ())) > _MAX_INDEX_COPIES:
             break
         if stage.reducer is not None and (
             contraction or live_volume(stage.axes) != rows or find_contraction(stage, graph.weights)
@@ -197,15 +219,17 @@ def _store_large(graph: StageGraph, owners: dict[Node, Group]) -> None:
     """Give a kernel to each free stage that has grown too large to inline."""
     costs: dict[ir.Var, int] = {}
     depths: dict[ir.Var, int] = {}
+    copies: dict[ir.Var, list[int]] = {}
     for node in graph.nodes.values():
         if node in owners:
             continue
-        cost, depth = _cost(node, costs), _depth(node, depths)
+        cost, depth, own = _cost(node, costs), _depth(node, depths), _copies(node, copies)
         is_costly = cost > _MAX_COST or (cost > _MAX_COST // 8 and _is_read_often(node))
-        if is_costly or depth > _MAX_DEPTH:
+        if is_costly or depth > _MAX_DEPTH or sum(own) > _MAX_INDEX_COPIES:
             owners[node] = Group(node)
         else:
             costs[node.stage.output], depths[node.stage.output] = cost, depth
+            copies[node.stage.output] = own
 
 
 def _store_wide(graph: StageGraph, owners: dict[Node, Group]) -> None:

@@ -1,11 +1,11 @@
-"""The greedy plan: the best of a grid of layouts, with each upload as early as it may be."""
+"""The greedy plan: the best of a grid of allotments, with each upload as early as it may be."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 from flashmem_tvm.lowering.default_plan import spread_evenly
 from flashmem_tvm.package.program import STAGING_STEP, Plan
-from flashmem_tvm.planner.layout import Layout
+from flashmem_tvm.planner.allotment import Allotment
 from flashmem_tvm.planner.problem import UNGATED, Choice, Problem
 from flashmem_tvm.planner.simulate import Timeline, simulate
 
@@ -28,7 +28,7 @@ def keep_order(problem: Problem, *groups: Sequence[int] | frozenset[int]) -> tup
 
 
 def stream_order(problem: Problem, staging_chunks: int, slots: Sequence[int]) -> tuple[int, ...]:
-    """The steps to a layout, the most useful first, for budgets that cannot have them all."""
+    """The steps to an allotment, the most useful first, for budgets that cannot have them all."""
     wanted = [count - least for count, least in zip(slots, problem.needs.min_slots, strict=True)]
     steps = []
     for slot_class in problem.needs.slot_order():
@@ -46,14 +46,16 @@ def stream_order(problem: Problem, staging_chunks: int, slots: Sequence[int]) ->
     )
 
 
-def place_gates(problem: Problem, layout: Layout, wishes: Sequence[int | None]) -> tuple[int, ...]:
+def place_gates(
+    problem: Problem, allotment: Allotment, wishes: Sequence[int | None]
+) -> tuple[int, ...]:
     """Each visit's wish if that has a slot and capacity, or else the earliest gate that has."""
     room, gates, previous = list(problem.room_bytes), [UNGATED] * len(wishes), 1
 
     def fits(visit: int, gate: int) -> bool:
         return all(size <= room[at] + _SLACK_BYTES for at, size in problem.shares(visit, gate))
 
-    for visit, free_from in problem.arrivals(layout):
+    for visit, free_from in problem.arrivals(allotment):
         gate, first = wishes[visit], problem.visits[visit].first_launch
         if gate == UNGATED or (earliest := problem.first_gate(visit)) is None:
             continue
@@ -75,23 +77,27 @@ def greedy(problem: Problem, room_bytes: int, pinned: frozenset[int] = frozenset
     """
     ungated = (UNGATED,) * len(problem.visits)
     # Among equals, more staging and then more slots better survive an uneven device.
-    layouts = list(_layouts(problem, room_bytes, pinned))[::-1]
+    allotments = list(_allotments(problem, room_bytes, pinned))[::-1]
     trials: list[tuple[tuple[float, int], bool, int, Choice]] = []
-    for floor_ms, rank in sorted((problem.floor_ms(each), at) for at, each in enumerate(layouts)):
+    for floor_ms, rank in sorted(
+        (problem.floor_ms(each), at) for at, each in enumerate(allotments)
+    ):
         if trials and round(floor_ms, 3) > min(trials)[0][0]:
             break
-        for gates in {ungated, _worthwhile_gates(problem, layouts[rank], pinned)}:
-            choice = Choice(layouts[rank], gates)
+        for gates in {ungated, _worthwhile_gates(problem, allotments[rank], pinned)}:
+            choice = Choice(allotments[rank], gates)
             trials.append((score(simulate(problem, choice)), any(gates), rank, choice))
     return min(trials)[-1]
 
 
-def _worthwhile_gates(problem: Problem, layout: Layout, pinned: frozenset[int]) -> tuple[int, ...]:
-    """For the layout's staging and slots with only the pinned pages kept."""
+def _worthwhile_gates(
+    problem: Problem, allotment: Allotment, pinned: frozenset[int]
+) -> tuple[int, ...]:
+    """For the allotment's staging and slots with only the pinned pages kept."""
     count, ungated = len(problem.visits), (UNGATED,) * len(problem.visits)
     # All that gates can save is slowdown.
     slowdown_ms = sum(ms for at in range(count) for _, ms in problem.slowdowns(at, UNGATED))
-    bare = problem.needs.layout(layout.staging_chunks, layout.slots, pinned)
+    bare = problem.needs.assign(allotment.staging_chunks, allotment.slots, pinned)
     if slowdown_ms <= MIN_GAIN_FROM_GATES * sum(problem.costs.launch_ms):
         return ungated
     gates = place_gates(problem, bare, [None] * count)
@@ -99,7 +105,7 @@ def _worthwhile_gates(problem: Problem, layout: Layout, pinned: frozenset[int]) 
     return gates if gated_ms < (1 - MIN_GAIN_FROM_GATES) * ungated_ms else ungated
 
 
-def _layouts(problem: Problem, room_bytes: int, pinned: frozenset[int]) -> Iterator[Layout]:
+def _allotments(problem: Problem, room_bytes: int, pinned: frozenset[int]) -> Iterator[Allotment]:
     """Each count of staging and of slots that fits, with the rest of the room spent on pages."""
     needs, readers = problem.needs, problem.costs.readers
     order, slot_order = keep_order(problem, pinned), needs.slot_order()
@@ -110,7 +116,7 @@ def _layouts(problem: Problem, room_bytes: int, pinned: frozenset[int]) -> Itera
         slots = list(needs.min_slots)
         for slot_class in slot_order[:count]:
             slots[slot_class] += 1
-        if needs.layout(staging_chunks, slots, pinned).size_bytes <= room_bytes:
+        if needs.assign(staging_chunks, slots, pinned).size_bytes <= room_bytes:
             streaming = (STAGING_STEP,) * (staging_chunks - 1)
             streaming += tuple(slot_class + 1 for slot_class in slot_order[:count])
             yield needs.spend(Plan(0, order, room_bytes, streaming), room_bytes, readers)

@@ -13,10 +13,10 @@ from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.program import Plan, Program
 from flashmem_tvm.package.variables import Given
+from flashmem_tvm.planner.allotment import Needs
 from flashmem_tvm.planner.check import check_plan
 from flashmem_tvm.planner.costs import Goal, find_costs
 from flashmem_tvm.planner.greedy import greedy, keep_order, place_gates, stream_order
-from flashmem_tvm.planner.layout import Needs
 from flashmem_tvm.planner.plan_file import PlanFile, program_key
 from flashmem_tvm.planner.problem import UNGATED, Choice, Problem
 from flashmem_tvm.planner.simulate import simulate
@@ -101,18 +101,18 @@ def choice_at(problem: Problem, plan: Plan, room_bytes: int) -> Choice:
     """What the runtime makes of a plan in this room."""
     entry = problem.course.number
     gates = plan.gates[entry] if entry < len(plan.gates) else ()
-    layout = problem.needs.spend(plan, room_bytes, problem.costs.readers)
-    return Choice(layout, problem.course_gates(gates))
+    allotment = problem.needs.spend(plan, room_bytes, problem.costs.readers)
+    return Choice(allotment, problem.course_gates(gates))
 
 
 def as_plan(problem: Problem, choice: Choice, budget_bytes: int, pinned: frozenset[int]) -> Plan:
     """The plan that makes this choice at this budget, and the nearest to it at any other."""
-    layout = choice.layout
+    allotment = choice.allotment
     return Plan(
         0,
-        keep_order(problem, pinned, layout.kept),
+        keep_order(problem, pinned, allotment.kept),
         budget_bytes,
-        stream_order(problem, layout.staging_chunks, layout.slots),
+        stream_order(problem, allotment.staging_chunks, allotment.slots),
         (*[()] * problem.course.number, problem.stored_gates(choice.gates))
         if any(choice.gates)
         else (),
@@ -148,7 +148,7 @@ def make_plan(
     budget_bytes = subject.budget_bytes(brief.budget_bytes)
     room_bytes, pinned = budget_bytes - subject.fixed_bytes, find_pinned(program, brief.pins)
     problem = subject.problem(brief)
-    least_bytes = problem.needs.layout(1, problem.needs.min_slots, pinned).size_bytes
+    least_bytes = problem.needs.assign(1, problem.needs.min_slots, pinned).size_bytes
     if least_bytes > room_bytes:
         raise Error(
             f"budget {format_size(budget_bytes)} cannot hold the pinned weights: they need "
@@ -164,8 +164,10 @@ def make_plan(
         windows = vars(counts)
 
     # The runtime also spends what the choice left over, so the figures are taken from the plan.
-    layout = choice_at(problem, as_plan(problem, choice, budget_bytes, pinned), room_bytes).layout
-    choice = Choice(layout, place_gates(problem, layout, choice.gates))
+    allotment = choice_at(
+        problem, as_plan(problem, choice, budget_bytes, pinned), room_bytes
+    ).allotment
+    choice = Choice(allotment, place_gates(problem, allotment, choice.gates))
     plan, timeline = as_plan(problem, choice, budget_bytes, pinned), simulate(problem, choice)
     is_cold = brief.goal is Goal.COLD
     faults = check_plan(
@@ -173,8 +175,10 @@ def make_plan(
     )
     if faults:
         raise Error(f"the plan fails its check, since {faults[0]}; this is a bug, please report it")
-    gates = [choice.gates[visit] for visit, _ in problem.arrivals(layout)]
-    streaming = {page.slot_class for at, page in enumerate(program.pages) if at not in layout.kept}
+    gates = [choice.gates[visit] for visit, _ in problem.arrivals(allotment)]
+    streaming = {
+        page.slot_class for at, page in enumerate(program.pages) if at not in allotment.kept
+    }
     summary = Summary(
         device=brief.profile.device,
         estimated=brief.profile.estimated,
@@ -183,12 +187,12 @@ def make_plan(
         simulated_ms=timeline.total_ms,
         greedy_ms=greedy_ms,
         previous_ms=simulate(problem, choice_at(problem, program.plan, room_bytes)).total_ms,
-        floor_ms=problem.floor_ms(layout),
+        floor_ms=problem.floor_ms(allotment),
         bytes_read=timeline.bytes_read,
-        kept_pages=len(layout.kept),
+        kept_pages=len(allotment.kept),
         pinned_pages=len(pinned),
-        slots=sum(layout.slots[slot_class] for slot_class in streaming),
-        staging_chunks=layout.staging_chunks,
+        slots=sum(allotment.slots[slot_class] for slot_class in streaming),
+        staging_chunks=allotment.staging_chunks,
         gated_uploads=len(gates) - gates.count(UNGATED),
         ungated_uploads=gates.count(UNGATED),
         windows=windows,

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from flashmem_tvm.package.program import Program
+from flashmem_tvm.planner.allotment import Allotment, Needs
 from flashmem_tvm.planner.costs import Costs, Goal
-from flashmem_tvm.planner.layout import Layout, Needs
 
 # The gate of a visit whose upload starts as soon as it has a slot, whichever launch then runs.
 UNGATED = 0
@@ -19,7 +19,7 @@ UNGATED = 0
 class Choice:
     """What a plan decides at one budget. `gates` is by visit of the course."""
 
-    layout: Layout
+    allotment: Allotment
     gates: tuple[int, ...]
 
 
@@ -84,15 +84,15 @@ class Problem:
             gates.append(gate if gate > self.course.stretch_start(first) else UNGATED)
         return tuple(gates)
 
-    def arrivals(self, layout: Layout) -> Iterator[tuple[int, int]]:
+    def arrivals(self, allotment: Allotment) -> Iterator[tuple[int, int]]:
         """Each visit whose page is read, and the first launch during which it can have a slot.
 
         A loop's next pass finds a page that no other has displaced from its slot.
         """
         # By class, when each slot is free and which of the package's visits filled it.
-        in_use: list[list[tuple[int, int]]] = [[] for _ in layout.slots]
+        in_use: list[list[tuple[int, int]]] = [[] for _ in allotment.slots]
         for number, (visit, own) in enumerate(zip(self.visits, self.course.visits, strict=True)):
-            if visit.page in layout.kept:
+            if visit.page in allotment.kept:
                 if self.is_read(number, True):
                     yield number, 0
                 continue
@@ -101,23 +101,23 @@ class Problem:
             if self._repeats[own] > 1 and (same := [each for each in slots if each[1] == own]):
                 slots.remove(same[0])
                 heapq.heapify(slots)
-            elif len(slots) == layout.slots[slot_class]:
+            elif len(slots) == allotment.slots[slot_class]:
                 yield number, heapq.heappop(slots)[0]
             else:
                 yield number, 0
             heapq.heappush(slots, (visit.last_launch + 1, own))
 
-    def output_ms(self, layout: Layout) -> float:
+    def output_ms(self, allotment: Allotment) -> float:
         """Large outputs leave through every chunk of staging at once."""
-        return max(self.costs.output_ms, self.costs.serial_output_ms / layout.staging_chunks)
+        return max(self.costs.output_ms, self.costs.serial_output_ms / allotment.staging_chunks)
 
-    def floor_ms(self, layout: Layout) -> float:
-        """No gates make a layout faster than all its reading, or than all its computing."""
-        threads = min(layout.staging_chunks, self.costs.readers)
-        pages = (self.visits[visit].page for visit, _ in self.arrivals(layout))
+    def floor_ms(self, allotment: Allotment) -> float:
+        """No gates make an allotment faster than all its reading, or than all its computing."""
+        threads = min(allotment.staging_chunks, self.costs.readers)
+        pages = (self.visits[visit].page for visit, _ in self.arrivals(allotment))
         read_ms = sum(chunk.period_ms for page in pages for chunk in self.chunks(page, threads))
         compute_ms = self.begin_ms + sum(self.costs.launch_ms)
-        return max(read_ms + self.costs.rows_ms, compute_ms) + self.output_ms(layout)
+        return max(read_ms + self.costs.rows_ms, compute_ms) + self.output_ms(allotment)
 
     def _chunks(self, number: int, threads: int) -> tuple[Chunk, ...]:
         page, step = self.program.pages[number], self.program.chunk_bytes

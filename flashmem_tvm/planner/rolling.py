@@ -56,7 +56,7 @@ def improve(
         for name, loosened, extra_bytes in steps:
             if (left_s := deadline - time.monotonic()) <= 0:
                 break
-            enough_ms = _CLOSE_ENOUGH[problem.goal] * problem.floor_ms(choice.layout)
+            enough_ms = _CLOSE_ENOUGH[problem.goal] * problem.floor_ms(choice.allotment)
             if len(starts) > 1 and timeline.total_ms <= enough_ms:
                 deadline = 0
                 break
@@ -71,7 +71,7 @@ def improve(
                 if solution.stall_ms == 0:
                     break
         outcomes[outcome] += 1
-    ungated = Choice(choice.layout, (UNGATED,) * count)
+    ungated = Choice(choice.allotment, (UNGATED,) * count)
     plain = min(first, ungated, key=lambda each: score(simulate(problem, each)))
     enough_ms = (1 - MIN_GAIN_FROM_GATES) * simulate(problem, plain).total_ms
     if any(plain.gates) or timeline.total_ms < enough_ms:
@@ -100,15 +100,15 @@ def _merged(
 ) -> Choice | None:
     """Room that the window borrowed comes from the lowest-ranked pages that others keep."""
     needs, kept, visits = problem.needs, set(solution.kept), window.visits
-    layout = needs.layout(choice.layout.staging_chunks, solution.slots, kept)
-    if layout.size_bytes > room_bytes:
+    allotment = needs.assign(choice.allotment.staging_chunks, solution.slots, kept)
+    if allotment.size_bytes > room_bytes:
         inside = {problem.visits[visit].page for visit in visits}
         spare = kept - inside - window.pinned
         lenders = [page for page in keep_order(problem) if page in spare]
-        while layout.size_bytes > room_bytes:
+        while allotment.size_bytes > room_bytes:
             if not lenders:
                 return None
             kept.remove(lenders.pop())
-            layout = needs.layout(layout.staging_chunks, solution.slots, kept)
+            allotment = needs.assign(allotment.staging_chunks, solution.slots, kept)
     wishes = (*choice.gates[: visits.start], *solution.gates, *choice.gates[visits.stop :])
-    return Choice(layout, place_gates(problem, layout, wishes))
+    return Choice(allotment, place_gates(problem, allotment, wishes))

@@ -26,9 +26,9 @@ class Timeline:
 
 
 def simulate(problem: Problem, choice: Choice, with_spans: bool = False) -> Timeline:
-    costs, visits, layout = problem.costs, problem.visits, choice.layout
+    costs, visits, allotment = problem.costs, problem.visits, choice.allotment
     course = problem.course
-    free_from = dict(problem.arrivals(layout))
+    free_from = dict(problem.arrivals(allotment))
     durations = list(costs.launch_ms)
     for visit in free_from:
         for launch, added_ms in problem.slowdowns(visit, choice.gates[visit]):
@@ -39,8 +39,8 @@ def simulate(problem: Problem, choice: Choice, with_spans: bool = False) -> Time
     def note(kind: str, index: int, size_bytes: int, start_ms: float, end_ms: float) -> None:
         spans.append(Span(kind, 0, index, size_bytes, round(start_ms * 1e6), round(end_ms * 1e6)))
 
-    threads = min(layout.staging_chunks, costs.readers)
-    staging = deque([0.0] * layout.staging_chunks)
+    threads = min(allotment.staging_chunks, costs.readers)
+    staging = deque([0.0] * allotment.staging_chunks)
     read, uploaded, computed = costs.rows_ms, 0.0, problem.begin_ms
     queued: list[float] = []  # when the host can queue each launch
     reached: list[float] = []  # by launch, when the latest read-back before it has ended
@@ -81,7 +81,7 @@ def simulate(problem: Problem, choice: Choice, with_spans: bool = False) -> Time
     if with_spans and costs.rows_bytes:
         note("rows", 0, costs.rows_bytes, 0, costs.rows_ms)
     return Timeline(
-        computed + problem.output_ms(layout),
+        computed + problem.output_ms(allotment),
         costs.rows_bytes + sum(problem.sizes[visit] for visit in free_from),
         sum(durations) - sum(costs.launch_ms),
         launch_ends,

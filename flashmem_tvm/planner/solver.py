@@ -72,22 +72,22 @@ class _Model:
         stop = len(timeline.launch_ends) if stop is None else stop
         self._launches = range(self._first, max(stop, visits[numbers[-1]].first_launch + 1))
         self._horizon = _us(4 * timeline.total_ms) + 1000
-        self._free_from = dict(problem.arrivals(choice.layout))
+        self._free_from = dict(problem.arrivals(choice.allotment))
         self._keeps: dict[int, Any] = {}
-        self._slots: list[Any] = list(choice.layout.slots)
+        self._slots: list[Any] = list(choice.allotment.slots)
         self._choose_memory()
         self._options = {visit: self._offer(visit) for visit in numbers}
         self._limit_load()
         self._schedule()
 
     def _kept(self, page: int) -> Any:
-        return self._keeps.get(page, int(page in self._choice.layout.kept))
+        return self._keeps.get(page, int(page in self._choice.allotment.kept))
 
     def _choose_memory(self) -> None:
-        problem, model, layout, window = (
+        problem, model, allotment, window = (
             self._problem,
             self._model,
-            self._choice.layout,
+            self._choice.allotment,
             self._window,
         )
         needs = problem.needs
@@ -95,13 +95,13 @@ class _Model:
             is_inside = all(visit in window.visits for visit in problem.visits_of[page])
             if is_inside and page not in window.pinned:
                 self._keeps[page] = model.new_bool_var("")
-                model.add_hint(self._keeps[page], page in layout.kept)
+                model.add_hint(self._keeps[page], page in allotment.kept)
         kept_bytes: list[Any] = [0] * len(self._slots)
-        for page in layout.kept.difference(self._keeps):
+        for page in allotment.kept.difference(self._keeps):
             kept_bytes[needs.class_of[page]] += needs.page_bytes[page]
         for page, keep in self._keeps.items():
             kept_bytes[needs.class_of[page]] += needs.page_bytes[page] * keep
-        total = layout.staging_chunks * needs.staging_bytes
+        total = allotment.staging_chunks * needs.staging_bytes
         for at, class_bytes in enumerate(needs.class_bytes):
             # Slots serve the whole run, so only a window that sees all of it may change them.
             if len(window.visits) == len(problem.visits):
@@ -128,7 +128,7 @@ class _Model:
             (other.last_launch, other.page)
             for other in problem.visits[:visit]
             if problem.needs.class_of[other.page] == slot_class
-            and (other.page in self._keeps or other.page not in self._choice.layout.kept)
+            and (other.page in self._keeps or other.page not in self._choice.allotment.kept)
         ]
         rivals.sort()
         # Beyond these, the slots are taken whatever the window keeps.
@@ -154,9 +154,9 @@ class _Model:
 
     def _release_now(self, visit: int, rivals: list[tuple[int, int]]) -> int:
         """When the visit has a slot in the present choice, or would have if it were not kept."""
-        layout, page = self._choice.layout, self._problem.visits[visit].page
-        lasts = [last for last, other in rivals if other not in layout.kept]
-        slots = layout.slots[self._problem.needs.class_of[page]]
+        allotment, page = self._choice.allotment, self._problem.visits[visit].page
+        lasts = [last for last, other in rivals if other not in allotment.kept]
+        slots = allotment.slots[self._problem.needs.class_of[page]]
         return lasts[-slots] + 1 if len(lasts) >= slots else 0
 
     def _gates(self, visit: int, earliest: int, now: int) -> list[int]:
@@ -228,7 +228,7 @@ class _Model:
     def _staged_pages(self) -> int:
         sizes = sorted(self._problem.sizes[visit] for visit in self._window.visits)
         chunks = -(-sizes[len(sizes) // 2] // self._problem.program.chunk_bytes)
-        return min(max(self._choice.layout.staging_chunks // chunks, 1), _MAX_STAGED_PAGES)
+        return min(max(self._choice.allotment.staging_chunks // chunks, 1), _MAX_STAGED_PAGES)
 
     def _arrive(self, visit: int, computed: Any) -> Any:
         """Adds one visit's read and upload. Returns when its first launch may start."""
@@ -236,7 +236,7 @@ class _Model:
         if not (options := self._options[visit]):
             self._reads.append(self._reads[-1])
             return computed
-        staging, handoff = self._choice.layout.staging_chunks, _us(costs.handoff_ms)
+        staging, handoff = self._choice.allotment.staging_chunks, _us(costs.handoff_ms)
         chunks = problem.chunks(problem.visits[visit].page, min(staging, costs.readers))
         periods = [max(c.period_ms, (c.latency_ms + c.upload_ms) / staging) for c in chunks]
         from_idle = _us(chunks[0].latency_ms + sum(periods[1:]))
@@ -291,7 +291,7 @@ class _Model:
         status = solver.solve(self._model)
         if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
             return None
-        kept = self._choice.layout.kept.difference(self._keeps)
+        kept = self._choice.allotment.kept.difference(self._keeps)
         return Solution(
             tuple(solver.value(slots) for slots in self._slots),
             kept.union(page for page, keep in self._keeps.items() if solver.value(keep)),

@@ -28,7 +28,7 @@ from flashmem_tvm.package.program import (
     Term,
     Visit,
 )
-from flashmem_tvm.planner.layout import Needs
+from flashmem_tvm.planner.allotment import Needs
 from flashmem_tvm.profiling.profile import Traits
 
 PAGE_BYTES = 4 << 20

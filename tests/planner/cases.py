@@ -16,8 +16,8 @@ from flashmem_tvm.package.program import (
     SlotClass,
     Visit,
 )
+from flashmem_tvm.planner.allotment import Needs
 from flashmem_tvm.planner.costs import Costs, Flash, Goal
-from flashmem_tvm.planner.layout import Needs
 from flashmem_tvm.planner.planning import Subject
 from flashmem_tvm.planner.problem import Problem
 from flashmem_tvm.profiling.estimates import ESTIMATES

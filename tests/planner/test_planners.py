@@ -25,21 +25,21 @@ ROUNDING_MS = 2e-3
 
 
 def faults_of(problem, choice):
-    size_bytes, is_cold = choice.layout.size_bytes, problem.goal is Goal.COLD
+    size_bytes, is_cold = choice.allotment.size_bytes, problem.goal is Goal.COLD
     plan = as_plan(problem, choice, size_bytes, frozenset())
     return check_plan(problem.program, plan, size_bytes, problem.costs, is_cold)
 
 
 def brute_force_ms(problem, staging_chunks, room_bytes, loosened):
-    """The simulator's best over every layout and gate that the checker passes."""
+    """The simulator's best over every allotment and gate that the checker passes."""
     needs, pages = problem.needs, range(len(problem.program.pages))
     subsets = [kept for count in range(5) for kept in itertools.combinations(pages, count)]
     slots = list(itertools.product(*(range(least, 5) for least in needs.min_slots)))
-    layouts = {needs.layout(staging_chunks, each, kept) for each in slots for kept in subsets}
+    allotments = {needs.assign(staging_chunks, each, kept) for each in slots for kept in subsets}
     trials, seen = [], set()
-    for layout in layouts:
-        arrivals = tuple(problem.arrivals(layout))
-        if layout.size_bytes > room_bytes or arrivals in seen:
+    for allotment in allotments:
+        arrivals = tuple(problem.arrivals(allotment))
+        if allotment.size_bytes > room_bytes or arrivals in seen:
             continue
         seen.add(arrivals)
         gates = [
@@ -48,7 +48,7 @@ def brute_force_ms(problem, staging_chunks, room_bytes, loosened):
             else [0]
             for number, visit in enumerate(problem.visits)
         ]
-        choices = (Choice(layout, each) for each in itertools.product(*gates))
+        choices = (Choice(allotment, each) for each in itertools.product(*gates))
         trials += ((simulate(problem, choice).total_ms, choice) for choice in choices)
     trials.sort(key=lambda trial: trial[0])
     return next(ms for ms, choice in trials if not faults_of(problem, choice))
@@ -57,9 +57,9 @@ def brute_force_ms(problem, staging_chunks, room_bytes, loosened):
 def solved_ms(problem, start, room_bytes, loosened):
     window = Window(range(len(problem.visits)), room_bytes, frozenset(), loosened)
     solution = solve_window(problem, start, simulate(problem, start), window, 10)
-    layout = problem.needs.layout(start.layout.staging_chunks, solution.slots, solution.kept)
-    choice = Choice(layout, solution.gates)
-    assert solution.is_optimal and layout.size_bytes <= room_bytes
+    allotment = problem.needs.assign(start.allotment.staging_chunks, solution.slots, solution.kept)
+    choice = Choice(allotment, solution.gates)
+    assert solution.is_optimal and allotment.size_bytes <= room_bytes
     assert faults_of(problem, choice) == []
     assert simulate(problem, choice).total_ms == pytest.approx(solution.end_ms, abs=ROUNDING_MS)
     return solution.end_ms
@@ -73,7 +73,7 @@ def test_on_small_cases_the_solver_matches_brute_force():
         room_bytes = problem.needs.min_room_bytes + rng.randrange(45_000)
         start = greedy(problem, room_bytes)
         strict, loose = (solved_ms(problem, start, room_bytes, each) for each in (False, True))
-        chunks = start.layout.staging_chunks
+        chunks = start.allotment.staging_chunks
         best = [brute_force_ms(problem, chunks, room_bytes, each) for each in (False, True)]
         assert [strict, loose] == pytest.approx(best, abs=ROUNDING_MS), seed
         beats_greedy += loose < simulate(problem, start).total_ms - ROUNDING_MS

@@ -8,8 +8,8 @@ import pytest
 from flashmem_tvm import Engine, inspect, load
 from flashmem_tvm.package.course import specialise
 from flashmem_tvm.package.program import Page, Visit
+from flashmem_tvm.planner.allotment import Needs
 from flashmem_tvm.planner.costs import Costs, Flash, Goal
-from flashmem_tvm.planner.layout import SLOT_RECORD_BYTES, Needs
 from flashmem_tvm.planner.planning import Brief, Subject, choice_at, make_plan
 from flashmem_tvm.planner.problem import Choice, Problem
 from flashmem_tvm.planner.simulate import simulate
@@ -38,7 +38,7 @@ def pipeline(read_ms, upload_ms, launch_ms, staging, slots, kept=(), gates=None,
         specialise(program), *by_launch, 8000 / upload_ms, flash, 4, False, upload, upload
     )
     problem = Problem(program, dataclasses.replace(costs, **others), Goal.REPEATED)
-    choice = Choice(problem.needs.layout(staging, (slots, 0), kept), gates or (0,) * PAGES)
+    choice = Choice(problem.needs.assign(staging, (slots, 0), kept), gates or (0,) * PAGES)
     timeline = simulate(problem, choice, with_spans=True)
     stalls = find_stalls(entry, timeline.spans, timeline.total_ms)
     idle = {cause: sum(each.ms_by_cause.get(cause, 0) for each in stalls) for cause in Cause}
@@ -79,14 +79,13 @@ def test_the_runtime_spends_a_budget_as_the_simulator_does(tmp_path, chain, is_p
     for budget in (
         np.linspace(info.min_budget_bytes, info.resident_budget_bytes, 12).astype(int).tolist()
     ):
-        layout = needs.spend(subject.program.plan, budget - subject.fixed_bytes, readers=4)
+        allotment = needs.spend(subject.program.plan, budget - subject.fixed_bytes, readers=4)
         with Engine(budget, readers=4) as engine, engine.load(path) as model:
             for _ in range(2):
                 chain.check(model.run(chain.inputs))
-            sizes = (chain.program.pages[page].size_bytes for page in layout.kept)
-            assert model.stats.kept_bytes == sum(size + SLOT_RECORD_BYTES for size in sizes)
-            assert engine.stats.used_bytes == subject.fixed_bytes + layout.size_bytes
-        kept_counts.add(len(layout.kept))
+            assert model.stats.kept_bytes == sum(needs.page_bytes[page] for page in allotment.kept)
+            assert engine.stats.used_bytes == subject.fixed_bytes + allotment.size_bytes
+        kept_counts.add(len(allotment.kept))
     assert len(kept_counts) > 5 and max(kept_counts) == info.pages
 
 

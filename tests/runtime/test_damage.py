@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.package.program import Argument, ArgumentKind, Format
+from flashmem_tvm.package.program import Argument, ArgumentKind, Format, Origin
 from flashmem_tvm.runtime import Engine, inspect, load
-from tests.runtime.packages import WIDTH, write_chain
+from tests.runtime.packages import WIDTH, write_chain, write_paths
 
 
 @pytest.fixture
@@ -163,6 +163,48 @@ def test_an_inconsistent_program_is_refused(tmp_path, path, value, message):
     )
     with pytest.raises(Error, match=f"is damaged: .*{message}"):
         load(sample.path)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("variables.0.low", 25, "no value is in the range of variable 0"),
+        ("variables.0.input", 2, "no input 2"),
+        ("variables.0.axis", 2, "no size or value for variable 0"),
+        ("variables.0.origin", Origin.VALUE, "no size or value for variable 0"),
+        ("variables.0.origin", 3, "cannot be 3"),
+        ("terms.0.a", 3, "no variable 3"),
+        ("terms.3.a", 1 << 63, "cannot be"),
+        ("terms.7.b", 7, "not earlier than term 7"),
+        ("terms.7.a", 1 << 32, "not earlier than term 7"),
+        ("terms.7.operation", 9, "cannot be 9"),
+        ("inputs.1.sizes", (0,), "sizes cannot number 1"),
+        ("outputs.0.sizes.1", 99, "no term 99"),
+        ("outputs.0.arena_offset", 1 << 20, "tensor leaves the arena"),
+        ("lookups.0.arena_offset", 1 << 20, "lookup leaves the arena"),
+        ("launches.1.arguments.3.value", 99, "no term 99"),
+        ("launches.1.arguments.3", Argument(ArgumentKind.INPUT_SCALAR, 1), "one-element"),
+        ("launches.11.live.groups", 99, "no term 99"),
+        ("launches.11.live.flops", 99, "no term 99"),
+        ("steps.0.term", 99, "no term 99"),
+        ("steps.1.lookup", 1, "no lookup 1"),
+        ("steps.2.count", 2, "do not cover the launches"),
+        ("steps.3.count", 3, "runs out of variables"),
+        ("steps.3.count", 0, "read-back is empty"),
+        ("steps.3.variable", 0, "cannot set variable 0"),
+        ("steps.3.arena_offset", 1 << 20, "read-back is empty or leaves the arena"),
+        ("steps.5.variable", 3, "runs out of variables"),
+        ("steps.5.term", 99, "no term 99"),
+        ("steps.6.step", 19, "no step 19"),
+        ("steps.6.term", 99, "no term 99"),
+        ("visits.2.last_launch", 5, "spans a jump or its target for page 2"),
+        ("visits.5.last_launch", 8, "spans a jump or its target for page 5"),
+    ],
+)
+def test_inconsistent_steps_and_sizes_are_refused(tmp_path, path, value, message):
+    sample = write_paths(tmp_path / "m.fmem", edit=lambda p: changed(p, f"entries.0.{path}", value))
+    with pytest.raises(Error, match=f"is damaged: .*{message}"):
+        inspect(sample.path)
 
 
 @pytest.mark.parametrize(

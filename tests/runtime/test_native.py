@@ -3,7 +3,9 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,9 @@ from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.program import Format
 from flashmem_tvm.runtime import inspect
 from tests.runtime.builds import build
-from tests.runtime.packages import write_accumulator, write_chain
+from tests.runtime.packages import write_accumulator, write_chain, write_paths
+from tests.runtime.test_format import write_version_1
+from tests.runtime.test_steps import echo
 
 # What the runtime charges for thread stacks and its own records, and need not use.
 ALLOWANCE_BYTES = 320 << 10
@@ -56,6 +60,39 @@ def test_outside_count_agrees_with_peak_and_steady_runs_allocate_nothing(
     assert result["steady_allocations"] == [0, 0, 0]
 
 
+@pytest.mark.parametrize("extra_bytes", [0, 200_000, 1 << 30])
+def test_runs_of_changing_sizes_and_paths_allocate_nothing(tmp_path, extra_bytes):
+    sample = write_paths(tmp_path / "paths.fmem", copies=100)
+    budget = smallest_budget(sample) + extra_bytes
+    result = audit("measure", budget, sample)
+    assert result["counted_bytes"] <= result["reported_bytes"] <= budget
+    assert result["steady_allocations"] == [0, 0, 0]
+
+
+def test_variables_terms_and_steps_are_counted_in_the_budget(tmp_path):
+    def lengthen(program):
+        entry = program.entries[0]
+        variables = (*entry.variables, *[replace(entry.variables[2], name="v" * 40)] * 20_000)
+        steps = (*entry.steps, *[entry.steps[0]] * 20_000)
+        entry = replace(entry, variables=variables, terms=entry.terms * 5000, steps=steps)
+        return replace(program, entries=(entry,))
+
+    # Its pages are large enough that the encoded program does not decide the budget.
+    sample = write_paths(tmp_path / "paths.fmem", layers=1, rows=8, copies=400, edit=lengthen)
+    result = audit("measure", budget := smallest_budget(sample), sample)
+    assert 20 * ALLOWANCE_BYTES < result["counted_bytes"] <= result["reported_bytes"] <= budget
+
+
+def test_the_budget_of_version_1_covers_records_that_have_grown_since(tmp_path):
+    def repeat(program):
+        return replace(program, entries=program.entries * 10_000)
+
+    sample = write_chain(tmp_path / "m.fmem", layers=1, rows=2, tokens=1, arena_bytes=4 << 20)
+    write_version_1(sample.path, repeat(sample.program))
+    result = audit("measure", budget := smallest_budget(sample), sample)
+    assert 40 * ALLOWANCE_BYTES < result["counted_bytes"] <= result["reported_bytes"] <= budget
+
+
 def test_a_long_program_is_counted_in_the_budget(tmp_path):
     sample = write_chain(tmp_path / "long.fmem", layers=4000, rows=2)
     budget = smallest_budget(sample)
@@ -86,6 +123,13 @@ def test_failing_any_call_gives_an_error_or_the_answer_and_leaks_nothing(
     assert result["errors"] >= result["faults"] / 4
 
 
+@pytest.mark.parametrize("command", ["fail-opencl", "fail-allocations"])
+def test_failing_any_call_among_steps_does_the_same(tmp_path, command):
+    sample = write_paths(tmp_path / "m.fmem", tokens=9, layers=1, rows=8)
+    result = audit(command, smallest_budget(sample), sample)
+    assert result["errors"] >= result["faults"] / 4 > 10
+
+
 @pytest.mark.parametrize(
     ("route", "extra_bytes"), [("copy", 0), ("copy", 80_000), ("mapped", 80_000)]
 )
@@ -109,9 +153,10 @@ def test_ten_thousand_runs_and_a_thousand_loads_leave_everything_flat(tiny):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_eight_threads_at_random_are_clean_under_thread_sanitizer(tmp_path, tiny, route):
+def test_eight_threads_at_random_are_clean_under_thread_sanitizer(tmp_path, tiny, paths, route):
     samples = [
         tiny,
+        paths,
         write_chain(tmp_path / "a.fmem", formats=(Format.FLOAT32, Format.FLOAT16), seed=1),
         write_chain(tmp_path / "b.fmem", arena_bytes=200_000, passes=2, seed=2),
     ]
@@ -128,12 +173,16 @@ def test_eight_threads_at_random_are_clean_under_thread_sanitizer(tmp_path, tiny
     assert min(result["right"], result["cancelled"], result["preemptions"]) > 0
 
 
-def test_fuzzing_the_package_reader_finds_nothing(tmp_path: Path, tiny, chain):
+def test_fuzzing_the_package_reader_finds_nothing(tmp_path: Path, tiny, chain, paths):
     corpus = tmp_path / "corpus"
     corpus.mkdir()
     accumulator = write_accumulator(corpus / "accumulator.fmem")
-    for number, program in enumerate((tiny.program, chain.program, read_program(accumulator))):
-        (corpus / f"program{number}").write_bytes(encode(program, 1))
+    write_version_1(shutil.copy(accumulator, corpus / "old.fmem"), read_program(accumulator))
+    fixed = (tiny.program, chain.program, read_program(accumulator))
+    sized = (paths.program, replace(fixed[2], entries=(echo(), echo(low=2, high=100))))
+    for version, programs in ((1, fixed), (2, (*fixed, *sized))):
+        for number, program in enumerate(programs):
+            (corpus / f"program{version}{number}").write_bytes(encode(program, version))
     seconds = int(os.environ.get("FLASHMEM_FUZZ_SECONDS", "0"))
     extent = f"-max_total_time={seconds}" if seconds else "-runs=40000"
     options = ["-seed=1", extent, "-timeout=10", "-malloc_limit_mb=64"]

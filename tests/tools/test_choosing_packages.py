@@ -133,8 +133,8 @@ def test_a_gated_plan_holds_at_every_size_and_on_every_path(package, tmp_path, g
     brief = dataclasses.replace(brief, given=given)
     problem, room_bytes = subject.problem(brief), subject.min_budget_bytes - subject.fixed_bytes
     choice = greedy(problem, room_bytes)
-    gates = place_gates(problem, choice.layout, [None] * len(problem.visits))
-    plan = as_plan(problem, Choice(choice.layout, gates), subject.min_budget_bytes, frozenset())
+    gates = place_gates(problem, choice.allotment, [None] * len(problem.visits))
+    plan = as_plan(problem, Choice(choice.allotment, gates), subject.min_budget_bytes, frozenset())
     assert (
         sum(map(bool, plan.gates[0])) >= 6 and choice_at(problem, plan, room_bytes).gates == gates
     )

@@ -108,7 +108,7 @@ def _ticks(end: float, about: int) -> list[float]:
 
 def memory_top_bytes(report: Report) -> int:
     """The budget, unless it is far more than the model can use."""
-    return min(report.budget_bytes, 2 * (report.fixed_bytes + report.layout.size_bytes))
+    return min(report.budget_bytes, 2 * (report.fixed_bytes + report.allotment.size_bytes))
 
 
 def _memory(report: Report, y: int) -> Markup:

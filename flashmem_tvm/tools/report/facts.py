@@ -10,9 +10,9 @@ import numpy as np
 
 from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.program import Entry, Program
+from flashmem_tvm.planner.allotment import Allotment
 from flashmem_tvm.planner.costs import Goal
 from flashmem_tvm.planner.greedy import greedy
-from flashmem_tvm.planner.layout import Layout
 from flashmem_tvm.planner.planning import Brief, Subject, choice_at
 from flashmem_tvm.planner.problem import Problem
 from flashmem_tvm.planner.simulate import simulate
@@ -56,7 +56,7 @@ class Report:
     budget_bytes: int
     fixed_bytes: int
     staging_bytes: int
-    layout: Layout
+    allotment: Allotment
     total_ms: float
     simulated_ms: float
     bytes_read: int
@@ -135,14 +135,14 @@ def build_report(
         goal=brief.goal,
         budget_bytes=budget_bytes,
         fixed_bytes=subject.fixed_bytes,
-        staging_bytes=choice.layout.staging_chunks * problem.needs.staging_bytes,
-        layout=choice.layout,
+        staging_bytes=choice.allotment.staging_chunks * problem.needs.staging_bytes,
+        allotment=choice.allotment,
         total_ms=total_ms,
         simulated_ms=timeline.total_ms,
         bytes_read=bytes_read,
         spans=spans,
         stalls=find_stalls(entry, spans, total_ms),
-        holdings=_holdings(program, entry, choice.layout, spans),
+        holdings=_holdings(program, entry, choice.allotment, spans),
         curve=_curve(subject, problem, budget_bytes, progress),
     )
 
@@ -156,7 +156,9 @@ def _from_zero(spans: list[Span]) -> list[Span]:
     ]
 
 
-def _holdings(program: Program, entry: Entry, layout: Layout, spans: list[Span]) -> list[Holding]:
+def _holdings(
+    program: Program, entry: Entry, allotment: Allotment, spans: list[Span]
+) -> list[Holding]:
     """A page counts from the start of its upload to its last launch's end, or on if it is kept."""
     launches = {span.index: span for span in spans if span.kind == "launch"}
     uploads: dict[int, list[int]] = defaultdict(list)
@@ -169,7 +171,7 @@ def _holdings(program: Program, entry: Entry, layout: Layout, spans: list[Span])
         size_bytes, page = program.pages[visit.page].size_bytes, visit.page
         needed_ns, since_ns = launches[visit.first_launch].start_ns, left_ns.get(page, 0)
         arrived_ns = next((ns for ns in uploads[page] if since_ns <= ns <= needed_ns), since_ns)
-        if page not in layout.kept:
+        if page not in allotment.kept:
             changes += [
                 (arrived_ns, 0, size_bytes),
                 (launches[visit.last_launch].end_ns, 0, -size_bytes),

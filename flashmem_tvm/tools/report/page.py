@@ -83,7 +83,7 @@ def _timeline(report: Report) -> list[Markup]:
     layers = {
         "fixed": f"activations and bookkeeping, {format_size(report.fixed_bytes)}",
         "staging": f"staging, {format_size(report.staging_bytes)}",
-        "kept": f"{len(report.layout.kept)} kept pages",
+        "kept": f"{len(report.allotment.kept)} kept pages",
         "streamed": "streamed pages",
         "spare": "empty slots and unspent budget",
     }
@@ -143,7 +143,7 @@ def _weights(report: Report) -> list[Markup]:
         (
             str(number),
             format_size(pages[number].size_bytes),
-            "stays" if number in report.layout.kept else "streams",
+            "stays" if number in report.allotment.kept else "streams",
             ", ".join(pages[number].weights),
         )
         for number in dict.fromkeys(visit.page for visit in report.course.entry.visits)

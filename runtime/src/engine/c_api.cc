@@ -131,7 +131,7 @@ flashmem_status flashmem_package_get_info(const flashmem_package* package,
     const flashmem::Program& program = ours.program;
     export_struct({0, program.target.c_str(), program.weight_bytes, ours.min_budget_bytes(),
                    ours.arena_bytes, program.state_bytes,
-                   ours.all_page_bytes - program.pages.size() * flashmem::kSlotRecordBytes,
+                   ours.needs.all_page_bytes - program.pages.size() * flashmem::kSlotRecordBytes,
                    ours.resident_budget_bytes(), program.entries.size(), program.kernels.size(),
                    program.pages.size()},
                   info);

@@ -187,8 +187,8 @@ void Engine::require_budget(uint64_t budget_bytes, const Package* added) const {
        SizeText(budget_bytes).c_str(), (added ? added : largest)->name.c_str(),
        alone ? "" : " beside the engine's other models", needed_bytes,
        SizeText(needed_bytes, true).c_str(), SizeText(largest->arena_bytes).c_str(),
-       SizeText(largest->min_slot_bytes).c_str(),
-       SizeText(needed_bytes - largest->arena_bytes - largest->min_slot_bytes).c_str());
+       SizeText(largest->needs.min_slot_bytes).c_str(),
+       SizeText(needed_bytes - largest->arena_bytes - largest->needs.min_slot_bytes).c_str());
 }
 
 // Drains until begun runs can finish in a budget that also holds `extra_bytes`.

@@ -88,7 +88,7 @@ uint64_t RunQueue::begun_bytes() const {
   for (const Run* run = first_; run; run = run->next_queued) {
     if (!run->arena) continue;
     arenas_bytes += run->arena->size_bytes();
-    stream_bytes = std::max(stream_bytes, run->model->package.min_stream_bytes());
+    stream_bytes = std::max(stream_bytes, run->model->package.needs.min_stream_bytes());
   }
   return arenas_bytes + stream_bytes;
 }
@@ -111,7 +111,7 @@ void RunQueue::take_turn(Lock& lock, Run& run) {
   try {
     mark_expected(model);
     // A run with pages to read gets the flash to itself.
-    pager.arrange(lock, model, run.arena, model.kept_bytes != model.package.all_page_bytes);
+    pager.arrange(lock, model, run.arena, model.kept_bytes != model.package.needs.all_page_bytes);
     finished = executor_->advance(lock, run);
   } catch (const Error& error) {
     run.error = std::current_exception();

@@ -5,28 +5,47 @@
 
 namespace flashmem {
 
-Allotment::Allotment(const Package& package, const Plan& plan)
-    : package_(package),
+Allotment::Allotment(const Program& program, const Needs& needs, const Plan& plan)
+    : program_(program),
+      needs_(needs),
       plan_(plan),
-      classes_(package.classes.size()),
-      kept_(package.program.pages.size()) {}
+      classes_(needs.classes.size()),
+      kept_(program.pages.size()) {}
 
-void Allotment::plan_streaming(uint64_t room_bytes, uint64_t readers) {
+void Allotment::start_at_minimum() {
   std::fill(kept_.begin(), kept_.end(), false);
   for (size_t i = 0; i < classes_.size(); ++i) {
-    classes_[i] = {package_.classes[i].min_slots, package_.classes[i].page_bytes};
+    classes_[i] = {needs_.classes[i].min_slots, needs_.classes[i].page_bytes};
   }
   staging_ = 1;
   lookahead_bytes_ = 0;
   order_cut_short_ = false;
-  total_bytes_ = package_.min_stream_bytes();
+  total_bytes_ = needs_.min_stream_bytes();
+}
+
+void Allotment::assign(uint64_t staging_chunks, const std::vector<uint32_t>& slots,
+                       const std::vector<uint32_t>& kept) {
+  start_at_minimum();
+  staging_ = staging_chunks;
+  total_bytes_ = staging_ * needs_.staging_bytes;
+  for (size_t i = 0; i < classes_.size(); ++i) {
+    classes_[i].slots = slots[i];
+    total_bytes_ += cost(i, classes_[i]);
+  }
+  for (const uint32_t page : kept) {
+    if (!kept_[page]) try_keep(page, UINT64_MAX);
+  }
+}
+
+void Allotment::plan_streaming(uint64_t room_bytes, uint64_t readers) {
+  start_at_minimum();
   if (plan_.planned) {
     follow_stream_order(room_bytes, readers);
     return;
   }
 
   // Not reading at all beats reading quickly, so staging never displaces the last page.
-  const uint64_t rest_bytes = package_.all_page_bytes - package_.min_slot_bytes;
+  const uint64_t rest_bytes = needs_.all_page_bytes - needs_.min_slot_bytes;
   if (rest_bytes <= room_bytes - total_bytes_) {
     add_staging(2 * readers, room_bytes - rest_bytes);
     add_slots(UINT64_MAX, room_bytes);
@@ -43,7 +62,7 @@ void Allotment::plan_streaming(uint64_t room_bytes, uint64_t readers) {
 void Allotment::follow_stream_order(uint64_t room_bytes, uint64_t readers) {
   for (const uint32_t step : plan_.stream_order) {
     if (step == kStagingStep && staging_ == 2 * readers) continue;
-    uint64_t growth = package_.staging_bytes;
+    uint64_t growth = needs_.staging_bytes;
     if (step != kStagingStep) {
       const Share& share = classes_[step - 1];
       growth = cost(step - 1, {share.slots + 1, share.unkept_bytes}) - cost(step - 1, share);
@@ -58,10 +77,10 @@ void Allotment::follow_stream_order(uint64_t room_bytes, uint64_t readers) {
 }
 
 void Allotment::add_staging(uint64_t up_to, uint64_t room_bytes) {
-  while (staging_ < std::min(up_to, package_.pieces) &&
-         package_.staging_bytes <= room_bytes - total_bytes_) {
+  while (staging_ < std::min(up_to, needs_.pieces) &&
+         needs_.staging_bytes <= room_bytes - total_bytes_) {
     ++staging_;
-    total_bytes_ += package_.staging_bytes;
+    total_bytes_ += needs_.staging_bytes;
   }
 }
 
@@ -72,11 +91,11 @@ void Allotment::add_slots(uint64_t extra_per_class, uint64_t room_bytes) {
     std::pair<double, uint64_t> best_rank;
     uint64_t best_growth = 0;
     for (size_t i = 0; i < classes_.size(); ++i) {
-      const ClassNeeds& needs = package_.classes[i];
+      const ClassNeeds& needs = needs_.classes[i];
       const Share& share = classes_[i];
       const uint64_t extra = share.slots - needs.min_slots;
       const uint64_t growth = cost(i, {share.slots + 1, share.unkept_bytes}) - cost(i, share);
-      const uint64_t capacity = package_.program.slot_classes[i].size_bytes;
+      const uint64_t capacity = program_.slot_classes[i].size_bytes;
       if (growth == 0 || extra >= extra_per_class || growth > room_bytes - total_bytes_ ||
           capacity > plan_.lookahead_bytes - lookahead_bytes_) {
         continue;
@@ -93,13 +112,13 @@ void Allotment::add_slots(uint64_t extra_per_class, uint64_t room_bytes) {
     }
     if (!best) return;
     ++classes_[*best].slots;
-    lookahead_bytes_ += package_.program.slot_classes[*best].size_bytes;
+    lookahead_bytes_ += program_.slot_classes[*best].size_bytes;
     total_bytes_ += best_growth;
   }
 }
 
 bool Allotment::try_keep(uint32_t page, uint64_t room_bytes) {
-  const Page& record = package_.program.pages[page];
+  const Page& record = program_.pages[page];
   Share& share = classes_[record.slot_class];
   const uint64_t page_bytes = slot_cost(record.size_bytes);
   const Share after{share.slots, share.unkept_bytes - page_bytes};

@@ -1,17 +1,19 @@
 // How one model spends the room that it is given: staging chunks, streaming slots, kept pages.
 #pragma once
 
-#include "package/package.h"
+#include <algorithm>
+
+#include "package/needs.h"
 
 namespace flashmem {
 
 // Allocates only when constructed.
 class Allotment {
  public:
-  // `plan` is verified against the package, and may change between calls to plan_streaming.
-  Allotment(const Package& package, const Plan& plan);
+  // `plan` is verified against the program, and may change between calls to plan_streaming.
+  Allotment(const Program& program, const Needs& needs, const Plan& plan);
 
-  // Plans what streaming needs. `room_bytes`, which excludes the arena, is at least the package's
+  // Plans what streaming needs. `room_bytes`, which excludes the arena, is at least the needs'
   // min_stream_bytes. Every class is left either streaming or wholly kept. A planned package stops
   // at the first step that does not fit, here and below, so more room only ever adds to an
   // allotment.
@@ -22,20 +24,26 @@ class Allotment {
   template <typename Predicate>
   void plan_keeping(uint64_t room_bytes, Predicate is_streaming) {
     if (order_cut_short_) return;
-    const bool all_fit = staging_ * package_.staging_bytes + package_.all_page_bytes <= room_bytes;
+    const bool all_fit = staging_ * needs_.staging_bytes + needs_.all_page_bytes <= room_bytes;
     for (const uint32_t page : plan_.keep_order) {
       if (!all_fit && is_streaming(page)) continue;
       if (!try_keep(page, room_bytes) && plan_.planned) return;
     }
   }
 
+  // Instead of both, takes a planner's choice, whatever it costs. `slots` is by class.
+  void assign(uint64_t staging_chunks, const std::vector<uint32_t>& slots,
+              const std::vector<uint32_t>& kept);
+
   uint64_t total_bytes() const { return total_bytes_; }
   uint64_t staging_chunks() const { return staging_; }
   uint64_t slots(size_t slot_class) const {
     return is_whole(slot_class) ? 0 : classes_[slot_class].slots;
   }
+  // The same, but also counted for a class that is wholly kept.
+  uint64_t chosen_slots(size_t slot_class) const { return classes_[slot_class].slots; }
   bool keeps(uint32_t page) const {
-    return kept_[page] || is_whole(package_.program.pages[page].slot_class);
+    return kept_[page] || is_whole(program_.pages[page].slot_class);
   }
 
  private:
@@ -47,17 +55,19 @@ class Allotment {
   // True if the class's remaining pages cost no more than the slots that would stream them.
   bool is_whole(size_t slot_class) const {
     const Share& share = classes_[slot_class];
-    return share.unkept_bytes <= share.slots * package_.classes[slot_class].slot_bytes;
+    return share.unkept_bytes <= share.slots * needs_.classes[slot_class].slot_bytes;
   }
   uint64_t cost(size_t slot_class, const Share& share) const {
-    return std::min(share.unkept_bytes, share.slots * package_.classes[slot_class].slot_bytes);
+    return std::min(share.unkept_bytes, share.slots * needs_.classes[slot_class].slot_bytes);
   }
+  void start_at_minimum();
   void follow_stream_order(uint64_t room_bytes, uint64_t readers);
   void add_staging(uint64_t up_to, uint64_t room_bytes);
   void add_slots(uint64_t extra_per_class, uint64_t room_bytes);
   bool try_keep(uint32_t page, uint64_t room_bytes);
 
-  const Package& package_;
+  const Program& program_;
+  const Needs& needs_;
   const Plan& plan_;
   std::vector<Share> classes_;
   std::vector<bool> kept_;

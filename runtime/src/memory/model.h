@@ -11,6 +11,7 @@
 #include "device/device.h"
 #include "memory/allotment.h"
 #include "memory/ledger.h"
+#include "package/package.h"
 
 namespace flashmem {
 
@@ -75,10 +76,10 @@ struct Model {
   Model(std::string_view program_bytes, const Header& header, std::unique_ptr<Source> from)
       : package(program_bytes, header, from->name()),
         source(std::move(from)),
-        allotment(package, package.program.plan),
+        allotment(package.program, package.needs, package.program.plan),
         slots(package.program.pages.size()),
         kept_slots(slots.size()),
-        classes(package.classes.size()),
+        classes(package.needs.classes.size()),
         read_back(package.read_back_count) {}
 
   struct ClassUse {

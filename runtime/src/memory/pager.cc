@@ -128,7 +128,7 @@ uint64_t Pager::choose_arena(const Model& model, uint64_t room_bytes) {
   const Package& package = model.package;
   if (spare_ && !spare_->suits(package)) spare_.reset();
   const uint64_t beside_bytes =
-      model.comfortable_bytes + (rivals(model) != 0 ? 0 : package.all_page_bytes);
+      model.comfortable_bytes + (rivals(model) != 0 ? 0 : package.needs.all_page_bytes);
   if (spare_bytes() > package.arena_bytes && room_bytes - spare_bytes() >= beside_bytes) {
     return spare_bytes();
   }
@@ -235,19 +235,20 @@ void Pager::arrange(Lock& lock, Model& model, std::optional<Arena>& arena, bool 
   if (situation != planned_) plan(model, room, arena_bytes);
   planned_ = situation;
 
-  const bool restage = streamer_.chunk_bytes() != package.staging_bytes;
+  const bool restage = streamer_.chunk_bytes() != package.needs.staging_bytes;
   drop_unplanned(lock, model, cancel_others || restage);
-  if (restage) streamer_.resize_staging(lock, 0, package.staging_bytes);
+  if (restage) streamer_.resize_staging(lock, 0, package.needs.staging_bytes);
   const uint64_t chunks = model.allotment.staging_chunks();
-  const uint64_t held_bytes = adopt_slots(lock, model) + model.kept_bytes +
-                              std::min(chunks, streamer_.staging_chunks()) * package.staging_bytes;
+  const uint64_t held_bytes =
+      adopt_slots(lock, model) + model.kept_bytes +
+      std::min(chunks, streamer_.staging_chunks()) * package.needs.staging_bytes;
   const uint64_t missing_bytes = model.allotment.total_bytes() - held_bytes + new_arena_bytes;
   if (streamer_.staging_chunks() > chunks && ledger_.free_bytes() < missing_bytes) {
-    streamer_.resize_staging(lock, chunks, package.staging_bytes);
+    streamer_.resize_staging(lock, chunks, package.needs.staging_bytes);
   }
   evict(lock, missing_bytes, &model);
   if (streamer_.staging_chunks() < chunks) {
-    streamer_.resize_staging(lock, chunks, package.staging_bytes);
+    streamer_.resize_staging(lock, chunks, package.needs.staging_bytes);
   }
   if (!arena) arena = make_arena(package);
 }
@@ -262,7 +263,7 @@ void Pager::recycle(std::optional<Arena>& arena) {
 bool Pager::plan_ahead(Model& model, uint64_t returning_bytes) {
   const Package& package = model.package;
   const uint64_t room = room_bytes() + returning_bytes;
-  if (streamer_.staging_chunks() == 0 || streamer_.chunk_bytes() < package.staging_bytes ||
+  if (streamer_.staging_chunks() == 0 || streamer_.chunk_bytes() < package.needs.staging_bytes ||
       room < package.min_run_bytes()) {
     return false;
   }
@@ -274,9 +275,9 @@ bool Pager::plan_first(Lock& lock, Model& model, uint64_t returning_bytes) {
   const Package& package = model.package;
   make_room(lock, kNoBudget);
   plan(model, room_bytes() + returning_bytes - package.arena_bytes, package.arena_bytes);
-  const uint64_t chunks =
-      std::min(model.allotment.staging_chunks(), ledger_.free_bytes() / package.staging_bytes);
-  streamer_.resize_staging(lock, chunks, package.staging_bytes);
+  const uint64_t chunks = std::min(model.allotment.staging_chunks(),
+                                   ledger_.free_bytes() / package.needs.staging_bytes);
+  streamer_.resize_staging(lock, chunks, package.needs.staging_bytes);
   return chunks != 0;
 }
 

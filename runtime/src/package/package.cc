@@ -11,37 +11,6 @@ constexpr uint64_t kBytesPerPage = 32;
 constexpr uint64_t kBytesPerKernel = 128;
 constexpr uint64_t kBytesPerClass = 128;
 
-void count_overlaps(const Program& program, const Entry& entry, std::vector<ClassNeeds>& classes,
-                    std::vector<uint64_t>& present) {
-  const auto class_of = [&](const Visit& visit) { return program.pages[visit.page].slot_class; };
-  auto departure = entry.departures.begin();
-  for (const Visit& visit : entry.visits) {
-    for (; entry.visits[*departure].last_launch < visit.first_launch; ++departure) {
-      --present[class_of(entry.visits[*departure])];
-    }
-    uint64_t& most = classes[class_of(visit)].min_slots;
-    most = std::max(most, ++present[class_of(visit)]);
-  }
-  for (; departure != entry.departures.end(); ++departure) {
-    --present[class_of(entry.visits[*departure])];
-  }
-}
-
-uint64_t count_pieces(const Program& program, const Entry& entry) {
-  uint64_t pieces = 0;
-  for (const Visit& visit : entry.visits) pieces += program.pages[visit.page].checksums.size();
-  for (const Lookup& lookup : entry.lookups) {
-    const Tensor& indices = entry.inputs[lookup.input];
-    const uint64_t row_bytes = program.tables[lookup.table].row_bytes;
-    const uint64_t rows = std::clamp<uint64_t>(program.chunk_bytes / row_bytes, 1, kRowsPerPiece);
-    pieces += (indices.size_bytes / indices.element_bytes + rows - 1) / rows;
-  }
-  for (const Tensor& output : entry.outputs) {
-    if (output.size_bytes > kStagedOutputBytes) pieces += output.size_bytes / program.chunk_bytes;
-  }
-  return pieces;
-}
-
 Program decode_and_verify(std::string_view bytes, const Header& header, const char* name) {
   Program program = decode(bytes, header.version, name);
   verify(program, header.program_offset, name);
@@ -59,15 +28,13 @@ void for_each_tensor(const Entry& entry, Visitor visit) {
 Package::Package(std::string_view program_bytes, const Header& header, const char* source_name)
     : name(source_name),
       program(decode_and_verify(program_bytes, header, source_name)),
-      classes(program.slot_classes.size()),
+      needs(program),
       load_bytes(program_bytes.size()) {
   bookkeeping_bytes = kModelBytes + program.heap_bytes + program.pages.size() * kBytesPerPage +
-                      program.kernels.size() * kBytesPerKernel + classes.size() * kBytesPerClass;
-  std::vector<uint64_t> present(classes.size());
+                      program.kernels.size() * kBytesPerKernel +
+                      needs.classes.size() * kBytesPerClass;
   for (const Entry& entry : program.entries) {
-    count_overlaps(program, entry, classes, present);
     buffer_bytes = std::max(buffer_bytes, entry.arena_bytes);
-    pieces = std::max(pieces, count_pieces(program, entry));
     value_count = std::max(value_count, entry.value_count());
     size_t read_back = entry.guards.size();
     for (const Step& step : entry.steps) {
@@ -86,22 +53,6 @@ Package::Package(std::string_view program_bytes, const Header& header, const cha
 
   arena_bytes = buffer_bytes + value_count * sizeof(int64_t);
   for (const SlotClass& image : program.scratch) arena_bytes += slot_cost(image.size_bytes);
-
-  uint64_t payload_bytes = program.chunk_bytes;
-  for (const Table& table : program.tables) {
-    payload_bytes = std::max(payload_bytes, round_up(table.row_bytes, kBlockBytes));
-  }
-  staging_bytes = payload_bytes + 2 * kBlockBytes;
-
-  for (const Page& page : program.pages) {
-    classes[page.slot_class].page_bytes += slot_cost(page.size_bytes);
-  }
-  for (size_t i = 0; i < classes.size(); ++i) {
-    ClassNeeds& needs = classes[i];
-    needs.slot_bytes = slot_cost(program.slot_classes[i].size_bytes);
-    min_slot_bytes += std::min(needs.min_slots * needs.slot_bytes, needs.page_bytes);
-    all_page_bytes += needs.page_bytes;
-  }
 }
 
 void Package::describe_tensors() {
@@ -155,7 +106,7 @@ uint64_t Package::resident_budget_bytes() const {
   const auto extra =
       program.plan.planned ? std::count(steps.begin(), steps.end(), kStagingStep) : 0;
   const uint64_t chunks = std::min(static_cast<uint64_t>(extra) + 1, kMaxStagingChunks);
-  const uint64_t run_bytes = arena_bytes + chunks * staging_bytes + all_page_bytes;
+  const uint64_t run_bytes = arena_bytes + chunks * needs.staging_bytes + needs.all_page_bytes;
   return kEngineBytes + fixed_bytes() + std::max(run_bytes, load_bytes);
 }
 

@@ -5,26 +5,13 @@
 #include <mutex>
 
 #include "package/header.h"
+#include "package/needs.h"
 #include "package/terms.h"
 
 namespace flashmem {
 
 // Covers the engine's own structures and the touched part of its threads' stacks.
 constexpr uint64_t kEngineBytes = 256 << 10;
-// Covers the host record of one slot.
-constexpr uint64_t kSlotRecordBytes = 256;
-// Outputs above this size leave through staging, in parallel.
-constexpr uint64_t kStagedOutputBytes = 1 << 20;
-// Table rows that one reader fetches at a time, if staging holds that many.
-constexpr uint64_t kRowsPerPiece = 16;
-
-constexpr uint64_t slot_cost(uint64_t size_bytes) { return size_bytes + kSlotRecordBytes; }
-
-struct ClassNeeds {
-  uint64_t min_slots = 0;   // The most pages in overlapping visits.
-  uint64_t slot_bytes = 0;  // The cost of one streaming slot.
-  uint64_t page_bytes = 0;  // The cost of keeping every page.
-};
 
 struct Package {
   Package(std::string_view program_bytes, const Header& header, const char* source_name);
@@ -33,9 +20,7 @@ struct Package {
 
   // Held from load to close.
   uint64_t fixed_bytes() const { return bookkeeping_bytes + program.state_bytes; }
-  // The least that a run needs beside its arena.
-  uint64_t min_stream_bytes() const { return staging_bytes + min_slot_bytes; }
-  uint64_t min_run_bytes() const { return arena_bytes + min_stream_bytes(); }
+  uint64_t min_run_bytes() const { return arena_bytes + needs.min_stream_bytes(); }
   // The program's bytes are gone before the first run, so the two share their room.
   uint64_t min_working_bytes() const { return std::max(min_run_bytes(), load_bytes); }
   uint64_t min_budget_bytes() const { return kEngineBytes + fixed_bytes() + min_working_bytes(); }
@@ -52,17 +37,13 @@ struct Package {
 
   std::string name;
   Program program;
-  std::vector<ClassNeeds> classes;
+  Needs needs;
   uint64_t bookkeeping_bytes = 0;  // This object, and a Model made from it.
   uint64_t load_bytes = 0;
   uint64_t arena_bytes = 0;    // The largest entry's, the scratch images and a run's values.
   uint64_t buffer_bytes = 16;  // The part of that which is the arena's buffer. Never empty.
   size_t value_count = 0;      // The most variables and terms of any entry.
   size_t read_back_count = 0;  // The most int32 that a step or an entry's guards read at once.
-  uint64_t staging_bytes = 0;  // One staging chunk, with room to align a direct read.
-  uint64_t min_slot_bytes = 0;
-  uint64_t all_page_bytes = 0;
-  uint64_t pieces = 0;  // Jobs for the readers in a first run, at most.
 
   // Room to check a run's arguments without allocating.
   mutable std::mutex forecast_mutex;

@@ -205,6 +205,9 @@ struct Program {
 Program decode(std::string_view bytes, uint64_t version, const char* name);
 // Checks every relation between the records. Pages and tables must end by `data_end`.
 void verify(const Program& program, uint64_t data_end, const char* name);
+// The parts of that on which the division of a budget relies, for a planner's sketch of a program.
+void verify_paging(const Program& program, const char* name);
+void verify_plan(const Program& program, const Plan& plan, const char* name);
 [[noreturn]] void fail_damaged(const char* name, const char* what, uint64_t value);
 
 }  // namespace flashmem

@@ -20,33 +20,64 @@ class Verifier {
       : program_(program), data_end_(data_end), name_(name) {}
 
   void run() const {
-    require(program_.chunk_bytes != 0 && program_.chunk_bytes % kAlignmentBytes == 0,
-            "the chunk size cannot be", program_.chunk_bytes);
+    check_paging();
+    check_plan(program_.plan);
+    require(program_.chunk_bytes % kAlignmentBytes == 0, "the chunk size cannot be",
+            program_.chunk_bytes);
     check_kernels();
     for (const SlotClass& slot_class : program_.slot_classes) check_class(slot_class);
     for (const Page& page : program_.pages) check_page(page);
     for (const Table& table : program_.tables) {
-      require(table.row_bytes != 0 &&
-                  in_file(table.file_offset, table.rows, table.row_bytes + kRowChecksumBytes),
+      require(in_file(table.file_offset, table.rows, table.row_bytes + kRowChecksumBytes),
               "a table does not fit at offset", table.file_offset);
     }
     require(!program_.entries.empty(), "the number of entries is", 0);
-    std::vector<uint64_t> free_from(program_.pages.size());
     for (const Entry& entry : program_.entries) {
       check_values(entry);
       check_arena(entry);
       for (const Step& step : entry.steps) check_step(entry, step);
-      check_visits(entry, free_from);
+      for (const Visit& visit : entry.visits) {
+        require(visit.last_launch < entry.launches.size(),
+                "a visit is out of order or range for page", visit.page);
+      }
       check_stretches(entry);
       for (size_t launch = 0; launch < entry.launches.size(); ++launch) check_launch(entry, launch);
-    }
-    check_keep_order();
-    for (const uint32_t step : program_.plan.stream_order) {
-      require(step <= program_.slot_classes.size(), "the stream order cannot have step", step);
     }
     for (const SlotClass& slot_class : program_.scratch) {
       require(slot_class.format != Format::kBuffer, "a scratch image is a buffer of",
               slot_class.size_bytes);
+    }
+  }
+
+  void check_paging() const {
+    require(program_.chunk_bytes != 0, "the chunk size cannot be", 0);
+    for (const Page& page : program_.pages) {
+      require(page.slot_class < program_.slot_classes.size(), "there is no slot class",
+              page.slot_class);
+    }
+    for (const Table& table : program_.tables) {
+      require(table.row_bytes != 0, "a table does not fit at offset", table.file_offset);
+    }
+    std::vector<uint64_t> free_from(program_.pages.size());
+    for (const Entry& entry : program_.entries) {
+      check_visits(entry, free_from);
+      for (const Lookup& lookup : entry.lookups) {
+        require(lookup.table < program_.tables.size(), "there is no table", lookup.table);
+        require(lookup.input < entry.inputs.size(), "there is no input", lookup.input);
+      }
+    }
+  }
+
+  void check_plan(const Plan& plan) const {
+    std::vector<bool> listed(program_.pages.size());
+    require(plan.keep_order.size() == listed.size(), "the keep order cannot have length",
+            plan.keep_order.size());
+    for (const uint32_t page : plan.keep_order) {
+      require(page < listed.size() && !listed[page], "the keep order cannot list page", page);
+      listed[page] = true;
+    }
+    for (const uint32_t step : plan.stream_order) {
+      require(step <= program_.slot_classes.size(), "the stream order cannot have step", step);
     }
   }
 
@@ -82,8 +113,6 @@ class Verifier {
   }
 
   void check_page(const Page& page) const {
-    require(page.slot_class < program_.slot_classes.size(), "there is no slot class",
-            page.slot_class);
     const SlotClass& slot_class = program_.slot_classes[page.slot_class];
     require(page.size_bytes != 0 && page.size_bytes <= slot_class.size_bytes &&
                 page.size_bytes % slot_class.row_bytes() == 0,
@@ -186,8 +215,6 @@ class Verifier {
       }
     }
     for (const Lookup& lookup : entry.lookups) {
-      require(lookup.table < program_.tables.size(), "there is no table", lookup.table);
-      require(lookup.input < entry.inputs.size(), "there is no input", lookup.input);
       const Tensor& indices = entry.inputs[lookup.input];
       require(indices.dtype == "int32" || indices.dtype == "int64",
               "a lookup needs int32 or int64 in input", lookup.input);
@@ -207,8 +234,7 @@ class Verifier {
     uint32_t previous = 0;
     for (const Visit& visit : entry.visits) {
       require(visit.page < program_.pages.size(), "there is no page", visit.page);
-      require(previous <= visit.first_launch && visit.first_launch <= visit.last_launch &&
-                  visit.last_launch < entry.launches.size(),
+      require(previous <= visit.first_launch && visit.first_launch <= visit.last_launch,
               "a visit is out of order or range for page", visit.page);
       require(visit.gate <= visit.first_launch, "a gate opens too late for page", visit.page);
       require(free_from[visit.page] <= visit.first_launch, "visits overlap for page", visit.page);
@@ -242,16 +268,6 @@ class Verifier {
     }
   }
 
-  void check_keep_order() const {
-    std::vector<bool> listed(program_.pages.size());
-    require(program_.plan.keep_order.size() == listed.size(), "the keep order cannot have length",
-            program_.plan.keep_order.size());
-    for (const uint32_t page : program_.plan.keep_order) {
-      require(page < listed.size() && !listed[page], "the keep order cannot list page", page);
-      listed[page] = true;
-    }
-  }
-
   const Program& program_;
   uint64_t data_end_;
   const char* name_;
@@ -261,6 +277,14 @@ class Verifier {
 
 void verify(const Program& program, uint64_t data_end, const char* name) {
   Verifier(program, data_end, name).run();
+}
+
+void verify_paging(const Program& program, const char* name) {
+  Verifier(program, 0, name).check_paging();
+}
+
+void verify_plan(const Program& program, const Plan& plan, const char* name) {
+  Verifier(program, 0, name).check_plan(plan);
 }
 
 }  // namespace flashmem

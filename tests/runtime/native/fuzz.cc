@@ -32,12 +32,12 @@ void expect_only(flashmem_status status, Body body) {
 }
 
 void allot(const Package& package, uint64_t room_bytes) {
-  Allotment allotment(package, package.program.plan);
+  Allotment allotment(package.program, package.needs, package.program.plan);
   allotment.plan_streaming(room_bytes, 4);
   allotment.plan_keeping(room_bytes, [](uint32_t page) { return page == 1; });
-  uint64_t total_bytes = allotment.staging_chunks() * package.staging_bytes;
-  for (size_t i = 0; i < package.classes.size(); ++i) {
-    total_bytes += allotment.slots(i) * package.classes[i].slot_bytes;
+  uint64_t total_bytes = allotment.staging_chunks() * package.needs.staging_bytes;
+  for (size_t i = 0; i < package.needs.classes.size(); ++i) {
+    total_bytes += allotment.slots(i) * package.needs.classes[i].slot_bytes;
   }
   for (uint32_t page = 0; page < package.program.pages.size(); ++page) {
     if (allotment.keeps(page)) total_bytes += slot_cost(package.program.pages[page].size_bytes);
@@ -160,8 +160,9 @@ class Rehearsal {
 
 void exercise(std::string_view bytes, const Header& header) {
   const Package package(bytes, header, "fuzz");
-  for (const uint64_t extra_bytes : {uint64_t{0}, package.all_page_bytes / 2, uint64_t{1} << 62}) {
-    allot(package, package.min_stream_bytes() + extra_bytes);
+  for (const uint64_t extra_bytes :
+       {uint64_t{0}, package.needs.all_page_bytes / 2, uint64_t{1} << 62}) {
+    allot(package, package.needs.min_stream_bytes() + extra_bytes);
   }
   const uint64_t seed = checksum(bytes.data(), bytes.size());
   for (size_t entry = 0; entry < package.program.entries.size(); ++entry) {

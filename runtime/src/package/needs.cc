@@ -1,0 +1,67 @@
+#include "package/needs.h"
+
+#include <algorithm>
+
+#include "package/source.h"
+
+namespace flashmem {
+namespace {
+
+void count_overlaps(const Program& program, const Entry& entry, std::vector<ClassNeeds>& classes,
+                    std::vector<uint64_t>& present) {
+  const auto class_of = [&](const Visit& visit) { return program.pages[visit.page].slot_class; };
+  auto departure = entry.departures.begin();
+  for (const Visit& visit : entry.visits) {
+    for (; entry.visits[*departure].last_launch < visit.first_launch; ++departure) {
+      --present[class_of(entry.visits[*departure])];
+    }
+    uint64_t& most = classes[class_of(visit)].min_slots;
+    most = std::max(most, ++present[class_of(visit)]);
+  }
+  for (; departure != entry.departures.end(); ++departure) {
+    --present[class_of(entry.visits[*departure])];
+  }
+}
+
+uint64_t count_pieces(const Program& program, const Entry& entry) {
+  uint64_t pieces = 0;
+  for (const Visit& visit : entry.visits) pieces += program.pages[visit.page].checksums.size();
+  for (const Lookup& lookup : entry.lookups) {
+    const Tensor& indices = entry.inputs[lookup.input];
+    const uint64_t row_bytes = program.tables[lookup.table].row_bytes;
+    const uint64_t rows = std::clamp<uint64_t>(program.chunk_bytes / row_bytes, 1, kRowsPerPiece);
+    pieces += (indices.size_bytes / indices.element_bytes + rows - 1) / rows;
+  }
+  for (const Tensor& output : entry.outputs) {
+    if (output.size_bytes > kStagedOutputBytes) pieces += output.size_bytes / program.chunk_bytes;
+  }
+  return pieces;
+}
+
+}  // namespace
+
+Needs::Needs(const Program& program) : classes(program.slot_classes.size()) {
+  std::vector<uint64_t> present(classes.size());
+  for (const Entry& entry : program.entries) {
+    count_overlaps(program, entry, classes, present);
+    pieces = std::max(pieces, count_pieces(program, entry));
+  }
+
+  uint64_t payload_bytes = program.chunk_bytes;
+  for (const Table& table : program.tables) {
+    payload_bytes = std::max(payload_bytes, round_up(table.row_bytes, kBlockBytes));
+  }
+  staging_bytes = payload_bytes + 2 * kBlockBytes;
+
+  for (const Page& page : program.pages) {
+    classes[page.slot_class].page_bytes += slot_cost(page.size_bytes);
+  }
+  for (size_t i = 0; i < classes.size(); ++i) {
+    ClassNeeds& needs = classes[i];
+    needs.slot_bytes = slot_cost(program.slot_classes[i].size_bytes);
+    min_slot_bytes += std::min(needs.min_slots * needs.slot_bytes, needs.page_bytes);
+    all_page_bytes += needs.page_bytes;
+  }
+}
+
+}  // namespace flashmem

@@ -1,0 +1,37 @@
+// What a program's pages need of a budget, to stream and to stay.
+#pragma once
+
+#include "package/program.h"
+
+namespace flashmem {
+
+// Covers the host record of one slot.
+constexpr uint64_t kSlotRecordBytes = 256;
+// Outputs above this size leave through staging, in parallel.
+constexpr uint64_t kStagedOutputBytes = 1 << 20;
+// Table rows that one reader fetches at a time, if staging holds that many.
+constexpr uint64_t kRowsPerPiece = 16;
+
+constexpr uint64_t slot_cost(uint64_t size_bytes) { return size_bytes + kSlotRecordBytes; }
+
+struct ClassNeeds {
+  uint64_t min_slots = 0;   // The most pages in overlapping visits.
+  uint64_t slot_bytes = 0;  // The cost of one streaming slot.
+  uint64_t page_bytes = 0;  // The cost of keeping every page.
+};
+
+struct Needs {
+  // The program has passed verify_paging.
+  explicit Needs(const Program& program);
+
+  // The least that a run needs beside its arena.
+  uint64_t min_stream_bytes() const { return staging_bytes + min_slot_bytes; }
+
+  std::vector<ClassNeeds> classes;
+  uint64_t staging_bytes = 0;  // One staging chunk, with room to align a direct read.
+  uint64_t min_slot_bytes = 0;
+  uint64_t all_page_bytes = 0;
+  uint64_t pieces = 0;  // Jobs for the readers in a first run, at most.
+};
+
+}  // namespace flashmem

@@ -38,7 +38,9 @@ def run_under_oclgrind(package, inputs):
 def edit_sources(package, edit, prelude=lambda text: text):
     program = read_program(package)
     kernels = tuple(dataclasses.replace(k, source=edit(k.source)) for k in program.kernels)
-    changed = dataclasses.replace(program, kernels=kernels, prelude=prelude(program.prelude))
+    changed = dataclasses.replace(
+        program, kernels=kernels, prelude=prelude(program.prelude), half_arithmetic=False
+    )
     replace_program(package, changed)
 
 

@@ -1,4 +1,4 @@
-"""Random graphs, page sizes and budgets, against onnxruntime. `make explore` tries many more."""
+"""Random graphs, sizes, page sizes and budgets, against onnxruntime. `make explore` tries more."""
 
 import os
 
@@ -32,19 +32,21 @@ EXAMPLES = os.environ.get("FLASHMEM_EXAMPLES")
 def test_a_random_graph_matches_onnxruntime_at_any_budget(
     graph, page_size, storage, target, spare_bytes, tmp_path_factory
 ):
-    (model, inputs), path = graph, tmp_path_factory.getbasetemp() / "random.fmem"
+    (model, shapes, runs), path = graph, tmp_path_factory.getbasetemp() / "random.fmem"
     note(printer.to_text(model.graph)[-3000:])
-    expected = run_onnxruntime(model, inputs)
-    flashmem.compile(model, path, page_size=page_size, storage=storage, target=target)
+    flashmem.compile(
+        model, path, shapes=shapes, page_size=page_size, storage=storage, target=target
+    )
     budget = flashmem.inspect(path).min_budget_bytes + spare_bytes
     with flashmem.Engine(budget) as engine:
         loaded = engine.load(path)
-        streamed = loaded.run(inputs)
+        streamed = [loaded.run(inputs) for inputs in runs]
         assert engine.stats.peak_bytes <= budget
         engine.set_budget(None)
-        resident = loaded.run(inputs)
-    for name, wanted in expected.items():
-        np.testing.assert_array_equal(streamed[name], resident[name])
-        # Inputs and weights are of size 1, so a result that cancels is no more exact than that.
-        atol = 1e-4 * max(np.abs(wanted).max(), 0.1)
-        np.testing.assert_allclose(streamed[name], wanted, rtol=0, atol=atol, strict=True)
+        resident = [loaded.run(inputs) for inputs in runs]
+    for inputs, first, second in zip(runs, streamed, resident, strict=True):
+        for name, wanted in run_onnxruntime(model, inputs).items():
+            np.testing.assert_array_equal(first[name], second[name])
+            # Inputs and weights are of size 1, so a result that cancels is no more exact than that.
+            atol = 1e-4 * max(np.abs(wanted).max(), 0.1)
+            np.testing.assert_allclose(first[name], wanted, rtol=0, atol=atol, strict=True)

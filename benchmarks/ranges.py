@@ -17,7 +17,7 @@ from flashmem_tvm.tools.check.accuracy import compare
 # The flag with a place for the open size, its range, and how often the error is taken within that.
 MODELS = {
     "bert_base": ("--shape input_ids=1x{0}", 1, 512, 1),
-    "resnet50": ("--shape image=1x3x{0}x{0}", 32, 448, 13),
+    "resnet50": ("--shape pixel_values=1x3x{0}x{0}", 32, 448, 13),
 }
 ROUNDS, RUNS = 5, 20
 

@@ -174,7 +174,7 @@ def evaluate(relax_operator: Callable[..., Any], *operands: Tensor, **attrs: Any
 def _cast(old: str, new: str) -> Callable[[Any], Any] | None:
     if old == "float32":
         return None if new == "bool" else lambda value: _rounded(value, truncated)
-    return {"float32": _as_float, "bool": _is_true}.get(new, operator.pos)
+    return {"float32": _as_float, "bool": _is_true}.get(new, lambda value: value)
 
 
 def _operands(operands: Sequence[Tensor]) -> list[np.ndarray] | None:

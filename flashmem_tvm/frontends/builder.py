@@ -35,6 +35,7 @@ class Builder(Emitter):
         super().__init__(max_extent)
         # The table, indices and axis of each result that was gathered from a constant.
         self.lookups: dict[Tensor, tuple[Tensor, Tensor, int]] = {}
+        self._spread_from: dict[Extent, frozenset[Extent]] = {}
 
     def update_state(self, state: Tensor, value: Tensor) -> None:
         self.states[state.var] = self.cast(value, state.dtype)
@@ -151,7 +152,7 @@ class Builder(Emitter):
                 return b if a == 1 else a
             # A run must make them agree, so the one that cannot spread is the result.
             firm = [n for n in (a, b) if not isinstance(n, Size) or sizes.bounds(n)[0] > 1]
-            size = _simplest(firm) if firm else sizes.maximum(a, b)
+            size = _simplest(firm) if firm else self._spread(a, b)
             for own in (a, b):
                 fits = sizes.maximum(sizes.equal(own, size), sizes.equal(own, 1))
                 self.require(fits, f"the sizes {a} and {b} must be equal, or one of them 1")
@@ -242,6 +243,14 @@ class Builder(Emitter):
     def stack(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
         return self.concat([self.reshape(part, shape) for part in parts], axis)
+
+    def _spread(self, a: Extent, b: Extent) -> Extent:
+        """Two sizes of which either may be 1, broadcast. Equal sets of such give one expression."""
+        parts = frozenset().union(*(self._spread_from.get(n, {n}) for n in (a, b)))
+        size = functools.reduce(sizes.maximum, sorted(parts, key=str))
+        size = sizes.choose(sizes.product(sizes.less(0, part) for part in parts), size, 0)
+        self._spread_from[size] = parts
+        return size
 
     def _as_tensor(self, x: Operand, dtype: str) -> Tensor:
         if isinstance(x, Size):

@@ -55,7 +55,7 @@ class FlashMemRep(BackendRep):
             shapes = {name: array.shape for name, array in arrays.items()}
             flashmem_tvm.compile(model, package, shapes=shapes, **self._options)
             with flashmem_tvm.load(package) as loaded:
-                outputs = loaded.run({name: x for name, x in arrays.items() if x.size})
+                outputs = loaded.run(arrays)
         names = [output.name for output in model.graph.output]
         return namedtupledict("Outputs", names)(*(outputs[name] for name in names))
 

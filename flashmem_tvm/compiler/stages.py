@@ -38,7 +38,10 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
     for _ in body:
         pass
     inputs = tuple(zip(graph.input_names, map(live_shape, body.inputs), strict=False))
-    outputs = tuple(zip(graph.output_names, map(live_shape, body.outputs()), strict=False))
+    outputs = tuple(
+        (name, graph.empty_outputs.get(name) or live_shape(result))
+        for name, result in zip(graph.output_names, body.outputs(), strict=False)
+    )
     passes = pipeline(
         weights,
         options.precision,

@@ -12,7 +12,13 @@ from tvm import relax, te, tirx
 from flashmem_tvm.frontends import shape_arithmetic
 from flashmem_tvm.frontends.emitter import Emitter
 from flashmem_tvm.frontends.spans import Span
-from flashmem_tvm.frontends.tensor import DEVICE_TYPES, SCANT_ELEMENTS, Misfit, Tensor
+from flashmem_tvm.frontends.tensor import (
+    DEVICE_TYPES,
+    SCANT_ELEMENTS,
+    Misfit,
+    Tensor,
+    require_device_type,
+)
 from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.arithmetic import HALF_TYPES, rounding
 from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions
@@ -26,6 +32,11 @@ _BROADCASTING = {
     *(op.equal, op.less, op.less_equal, op.greater, op.greater_equal, op.where),
     *(op.logical_and, op.logical_or, op.logical_xor, op.bitwise_and, op.bitwise_or, op.bitwise_xor),
 }
+# Their results are sums, which are 0 where there is nothing to add.
+_SUMS = {
+    *(op.sum, op.matmul, op.nn.conv1d, op.nn.conv2d, op.nn.conv3d),
+    *(op.nn.conv1d_transpose, op.nn.conv2d_transpose, op.nn.conv3d_transpose),
+}
 
 
 class Builder(Emitter):
@@ -36,12 +47,24 @@ class Builder(Emitter):
         # The table, indices and axis of each result that was gathered from a constant.
         self.lookups: dict[Tensor, tuple[Tensor, Tensor, int]] = {}
         self._spread_from: dict[Extent, frozenset[Extent]] = {}
+        # The inputs whose values decide the size of a slice.
+        self.sizing_inputs: set[str] = set()
+        # The size that stands for the value of such an input, outside regions.
+        self.input_values: dict[relax.Var, Extent] = {}
 
     def update_state(self, state: Tensor, value: Tensor) -> None:
         self.states[state.var] = self.cast(value, state.dtype)
 
+    def guard(self, message: str, failed: Tensor) -> None:
+        """A run in which the one bool `failed` is true ends in an error. Not for a region."""
+        flag, earlier = self.reshape(self.cast(failed, "int32"), ()), self.guards.get(message)
+        self.guards[message] = flag if earlier is None else self.apply(op.maximum, earlier, flag)
+
     def as_output(self, tensor: Tensor, declared_type: str) -> Tensor:
         """`tensor` as a model output, which is float16 if the model declares it so."""
+        if tensor.size == 0:
+            require_device_type(tensor.dtype)
+            return Tensor(tensor.shape, declared_type)
         if declared_type == "float16":
             tensor = self.cast(tensor, declared_type)
         return self.emit(self.expr(tensor)) if tensor.var is None else tensor
@@ -59,7 +82,12 @@ class Builder(Emitter):
                 tensors = self._aligned(tensors)
             elif operator is op.matmul:
                 tensors = self.aligned_matrices(*tensors)
-        return self.emit(operator(*map(self.expr, tensors), **attrs))
+        call = operator(*map(self.expr, tensors), **attrs)
+        if any(x.size == 0 for x in tensors):
+            shape, dtype = self.type_of(call)
+            if 0 not in shape and (value := _of_nothing(operator, dtype)) is not None:
+                return self.full(shape, value, dtype)
+        return self.emit(call)
 
     def map(self, name: str, function: Callable[..., Any], *operands: Tensor) -> Tensor:
         """An elementwise operator that Relax lacks, with broadcasting."""
@@ -205,6 +233,8 @@ class Builder(Emitter):
         window = tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in whole)
         if x.weight is not None and x.is_small:
             return Tensor.from_array(x.array()[window], name=x.weight.name)
+        if x.weight is not None and x.weight.codes is not None:
+            return Tensor.from_weight(x.weight.rearranged(bound_shape(shape), lambda a: a[window]))
         if x.sizes is not None:
             return Tensor.from_sizes(x.sizes[window], x.dtype)
         forward = {axis: each[::-1] if each.step < 0 else each for axis, each in kept.items()}
@@ -229,7 +259,11 @@ class Builder(Emitter):
         return self.reshape(kept, x.shape[:axis] + x.shape[axis + 1 :])
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        filled = [part for part in parts if part.size != 0] or parts[:1]
+        filled = [part for part in parts if part.size != 0]
+        if not filled:
+            shape = list(max(parts, key=lambda part: part.rank).shape)
+            shape[axis] = sum(part.shape[axis] for part in parts if part.rank == len(shape))
+            return Tensor.empty(shape, parts[0].dtype)
         if len(filled) == 1:
             return filled[0]
         if known := shape_arithmetic.move(lambda *arrays: np.concatenate(arrays, axis), *filled):
@@ -289,6 +323,16 @@ class Builder(Emitter):
         if not cut:
             return x
         return self.compute("slice", shape, lambda i, t: t(*map(place, range(x.rank), i)), x)
+
+
+def _of_nothing(operator: Callable[..., Any], dtype: str) -> Any:
+    """What a reduction or a product gives for no elements. Other operators give None."""
+    if operator in _SUMS:
+        return 0
+    if dtype == "float32":
+        return {op.prod: 1, op.max: -np.inf, op.min: np.inf, op.mean: np.nan}.get(operator)
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {op.prod: 1, op.max: low, op.min: high, op.mean: 0}.get(operator)
 
 
 def _simplest(equals: Sequence[Extent]) -> Extent:

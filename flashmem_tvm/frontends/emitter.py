@@ -59,22 +59,25 @@ class Emitter:
         self._frame = Frame(None)
         self._homes: dict[relax.Var, Frame] = {}
         self._weights: dict[str, Weight] = {}
+        self._empties: set[relax.Var] = set()
+        self._sizes: dict[relax.Var, np.ndarray] = {}
         self.variables: list[Variable] = []  # those that steps set
 
     def add_input(self, name: str, shape: Shape, dtype: str) -> Tensor:
         """Declares a model input.
 
         numpy has no bfloat16, so callers pass those as float32. An input with no elements, such
-        as an empty cache, has nothing to pass, and is left out.
+        as an empty cache, is left out, unless it has a size to pass.
         """
         require_device_type(compute_type(dtype))
         limits.check_shape(f"input {name!r}", shape)
-        if 0 in shape:
-            return Tensor.empty(shape, compute_type(dtype))
+        if 0 in shape and sizes.is_fixed(shape):
+            return replace(Tensor.empty(shape, compute_type(dtype)), half_type=half_type(dtype))
         passed = "float32" if dtype == "bfloat16" else dtype
         x = self.placeholder(f"input{len(self.inputs)}", shape, passed)
         self.inputs[name] = x.var
-        return replace(self._widened(x), half_type=half_type(dtype))
+        x = Tensor.empty(shape, compute_type(dtype)) if 0 in shape else self._widened(x)
+        return replace(x, half_type=half_type(dtype))
 
     def add_state(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """A tensor that starts as zeros and stays on the device. `update_state` must follow."""
@@ -92,6 +95,10 @@ class Emitter:
     def new_variable(self, kind: str, low: int, high: int) -> Variable:
         self.variables.append(Variable(f"{kind} {len(self.variables)}", low, high))
         return self.variables[-1]
+
+    @property
+    def is_in_region(self) -> bool:
+        return self._frame.outer is not None
 
     def name_layer(self, name: str, value: object) -> None:
         """Notes the model's own name for a result, by which `flashmem check` reports it."""
@@ -112,6 +119,15 @@ class Emitter:
                     pending.extend(relax.analysis.free_vars(value))
         return [name for name, var in self.inputs.items() if var in seen]
 
+    def origin(self, var: relax.Var) -> relax.Expr | np.ndarray:
+        """What gives `var` its value: shape arithmetic, a call, an outer variable, or itself."""
+        if var in self._sizes:
+            return self._sizes[var]
+        frame = self._homes[var]
+        outer = next((outer for outer, own in frame.captured.items() if own.same_as(var)), var)
+        value = frame.blocks.lookup_binding(var)
+        return outer if value is None else value
+
     def require(self, condition: Extent, cause: str) -> None:
         """A run in which `condition` is 0 fails before it gets here."""
         low, high = sizes.bounds(condition)
@@ -129,7 +145,10 @@ class Emitter:
             return self._capture(tensor.var, self._frame)
         require_device_type(tensor.dtype)
         if tensor.size == 0:
-            raise Unsupported(f"a tensor with no elements (shape {tensor.shape}) is not supported")
+            # It serves only to infer the types of results that have no elements either.
+            zeros = relax.op.zeros(as_dimensions(tensor.shape), tensor.dtype)
+            self._empties.add(var := self._frame.blocks.emit(zeros))
+            return var
         if tensor.weight is None:
             return self._sizes_on_device(tensor).var
         if tensor.size * np.dtype(tensor.dtype).itemsize <= INLINE_BYTES:
@@ -143,15 +162,22 @@ class Emitter:
 
     def emit(self, expr: relax.Expr) -> Tensor:
         blocks = self._frame.blocks
-        var = blocks.emit(with_plain_sizes(blocks.normalize(expr)))
-        self._homes[var] = self._frame
-        if not isinstance(var.ty.shape, relax.ShapeExpr):
-            raise Unsupported("the shape of its result cannot be told from those of its operands")
-        shape = live_shape(var)
-        self.check_result(shape)
+        value = with_plain_sizes(blocks.normalize(expr))
+        shape, dtype = self.type_of(value)
         if 0 in shape:
-            return Tensor.empty(shape, str(var.ty.dtype))
-        return Tensor(shape, str(var.ty.dtype), var=var)
+            return Tensor.empty(shape, dtype)
+        if self._empties and not self._empties.isdisjoint(relax.analysis.free_vars(value)):
+            raise Misfit("an operand has no elements, which leaves its result undefined")
+        var = blocks.emit(value)
+        self._homes[var] = self._frame
+        return Tensor(shape, dtype, var=var)
+
+    def type_of(self, expr: relax.Expr) -> tuple[Shape, str]:
+        value = self._frame.blocks.normalize(expr)
+        if not isinstance(value.ty.shape, relax.ShapeExpr):
+            raise Unsupported("the shape of its result cannot be told from those of its operands")
+        self.check_result(shape := live_shape(value))
+        return shape, str(value.ty.dtype)
 
     def emit_all(self, expr: relax.Expr) -> list[Tensor]:
         """Like `emit`, for a call that may return a tuple of tensors."""
@@ -175,13 +201,14 @@ class Emitter:
     ) -> Tensor:
         """An operator that Relax lacks: `element(index, *operands)` is one element of it."""
         self.check_result(shape)
-        if 0 in shape:
-            raise Unsupported(f"a result with no elements (shape {tuple(shape)}) is not supported")
 
         def define(*tensors: te.Tensor) -> te.Tensor:
             extents = as_dimensions(shape)
             return te.compute(extents, lambda *index: element(index, *tensors), name=name)
 
+        if 0 in shape:
+            stand_ins = (te.placeholder(as_dimensions(x.shape), x.dtype) for x in operands)
+            return Tensor.empty(shape, str(define(*stand_ins).dtype))
         exprs = [self.expr(x) for x in operands]
         return self.emit(self._frame.blocks.call_te(define, *exprs, primfunc_name_hint=name))
 
@@ -202,9 +229,14 @@ class Emitter:
     def graph(self, fill: Callable[[], Mapping[str, Tensor]]) -> Graph:
         """The model's own graph. `fill` returns its outputs, by name and in order."""
         outputs: dict[str, Tensor] = {}
+        empty: dict[str, Shape] = {}
 
         def results() -> list[Tensor]:
             outputs.update(fill())
+            empty.update({name: x.shape for name, x in outputs.items() if x.size == 0})
+            for name in empty:
+                stand_in = relax.const([0], outputs[name].dtype)
+                outputs[name] = self.emit(stand_in)
             return [*outputs.values(), *filter(None, self.states.values()), *self.guards.values()]
 
         frame = self._frame
@@ -220,6 +252,7 @@ class Emitter:
             tuple(outputs),
             tuple(self.layers.values()),
             *_steps_of(frame),
+            empty_outputs=empty,
         )
 
     def region(self, fill: Callable[[], Sequence[Tensor]]) -> tuple[Graph, list[Tensor]]:
@@ -287,7 +320,9 @@ class Emitter:
                 chosen = tirx.Select(at >= number, value, chosen)
             return chosen
 
-        return self.compute("sizes", x.shape, element)
+        result = self.compute("sizes", x.shape, element)
+        self._sizes[result.var] = x.sizes
+        return result
 
 
 def _steps_of(frame: Frame) -> tuple[tuple[Requirement, ...], tuple[Control, ...]]:

@@ -1,7 +1,7 @@
 """Collects everything unsupported in a model, so that one error can list it all."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from flashmem_tvm.errors import Error
@@ -73,11 +73,12 @@ class Refusals:
             lines.append(f"{subject}: {reason}{where}")
         return lines
 
-    def check(self) -> None:
+    def check(self, constant_inputs: Collection[str] = ()) -> None:
+        """`constant_inputs` are further inputs whose values, if fixed, might remove a cause."""
         if not (lines := [f"  {line}" for line in self.lines()]):
             return
         raise UnsupportedModel(
             "the model cannot be compiled:\n" + "\n".join(lines) + "\nCheck the input shapes, or "
             "export the model without these; docs/operators.md lists what is supported.",
-            frozenset(self._constant_inputs),
+            frozenset({*self._constant_inputs, *constant_inputs}),
         )

@@ -142,7 +142,7 @@ def move(function: Callable[..., Any], *operands: Tensor) -> Tensor | None:
 def evaluate(relax_operator: Callable[..., Any], *operands: Tensor, **attrs: Any) -> Tensor | None:
     """A Relax operator's result, or None if it has to be computed on the device."""
     arrays, dtype = _operands(operands), operands[-1].dtype
-    if arrays is None:
+    if arrays is None or not all(array.size for array in arrays):
         return None
     if relax_operator in _REDUCTIONS and dtype in ("int32", "int64"):
         combine = np.frompyfunc(_ON_INTEGERS[_REDUCTIONS[relax_operator]], 2, 1)

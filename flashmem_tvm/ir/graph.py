@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import tvm
 
-from flashmem_tvm.ir.sizes import Extent, Variable
+from flashmem_tvm.ir.sizes import Extent, Shape, Variable
 from flashmem_tvm.ir.weights import Weight
 
 # Optional attributes of `main`.
@@ -49,7 +49,8 @@ class Graph:
 
     A branch or a loop's body is a *region*: a graph of its own, inside one of `controls`. The
     outermost graph's `weights` has those of its regions too. `values` are the inputs that the user
-    has made constants.
+    has made constants. `empty_outputs` has the shape of each output that never has elements; `main`
+    returns one element of its type in its place.
     """
 
     module: tvm.IRModule
@@ -60,6 +61,7 @@ class Graph:
     requirements: tuple[Requirement, ...] = ()
     controls: tuple[Control, ...] = ()
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
+    empty_outputs: Mapping[str, Shape] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

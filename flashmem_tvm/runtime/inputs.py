@@ -22,10 +22,19 @@ def match_inputs(
     suits = _has_fixed_sizes if len(named) == 1 else _is_in_range
     for index in named:
         tensors = entries[index].inputs
-        has_names = shapes.keys() == {tensor.name for tensor in tensors}
+        has_names = _wanted(shapes, tensors).keys() == {tensor.name for tensor in tensors}
         if has_names and all(suits(shapes[tensor.name], tensor) for tensor in tensors):
             return index, [_convert(arrays[tensor.name], tensor) for tensor in tensors]
+    shapes = _wanted(shapes, [tensor for index in named for tensor in entries[index].inputs])
     raise Error(_explain_mismatch(entries, shapes, entry_name))
+
+
+def _wanted(
+    shapes: Mapping[str, tuple[int, ...]], tensors: Sequence[TensorInfo]
+) -> dict[str, tuple[int, ...]]:
+    """A package leaves out an input that never has elements, which a caller may give anyway."""
+    names = {tensor.name for tensor in tensors}
+    return {name: shape for name, shape in shapes.items() if name in names or 0 not in shape}
 
 
 def entry_for_shapes(entries: Sequence[EntryInfo], shapes: Mapping[str, Sequence[int]]) -> int:

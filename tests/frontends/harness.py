@@ -52,6 +52,33 @@ def make_model(
     return helper.make_model(graph, opset_imports=imports, ir_version=10)
 
 
+def microsoft_model(
+    op: str, operands: Sequence, given: Sequence[int] = (0,), outputs: int = 1, **attributes: object
+) -> tuple[onnx.ModelProto, Arrays]:
+    """One of onnxruntime's own operators, and its inputs: the operands at the positions `given`."""
+    arrays = {at: np.asarray(x) for at, x in enumerate(operands) if x is not None}
+    names = [f"x{at}" if at in arrays else "" for at in range(len(operands))]
+    inputs = {names[at]: x for at, x in arrays.items() if at in given}
+    constants = {names[at]: x for at, x in arrays.items() if at not in given}
+    results = [f"y{at}" for at in range(outputs)]
+    node = helper.make_node(op, names, results, domain="com.microsoft", **attributes)
+    return make_model([node], inputs, constants, results), inputs
+
+
+def operators_of(model: onnx.ModelProto) -> set[str]:
+    return {node.op_type for node in model.graph.node}
+
+
+def saved_by_onnxruntime(model: onnx.ModelProto, level: str, folder: Path) -> onnx.ModelProto:
+    """After the optimisations of a session."""
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.log_severity_level = 4
+    options.graph_optimization_level = getattr(levels, f"ORT_ENABLE_{level}")
+    options.optimized_model_filepath = str(folder / "saved.onnx")
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnx.load(folder / "saved.onnx")
+
+
 def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndarray]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -70,7 +97,10 @@ def run_on_host(graph: Graph, inputs: Arrays) -> dict[str, np.ndarray]:
     arrays = [inputs[name] for name in graph.input_names]
     arrays += [graph.weights[parameter.name].read() for parameter in weights]
     results = machine["main"](*(tvm.runtime.tensor(np.array(x, order="C")) for x in arrays))
-    return {name: x.numpy() for name, x in zip(graph.output_names, results, strict=True)}
+    outputs = {name: x.numpy() for name, x in zip(graph.output_names, results, strict=True)}
+    return outputs | {
+        name: np.empty(shape, outputs[name].dtype) for name, shape in graph.empty_outputs.items()
+    }
 
 
 def run_on_constants(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndarray]:

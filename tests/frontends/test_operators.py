@@ -251,3 +251,19 @@ def test_empty_past_drops_out_of_a_concatenation():
     inputs = {"past": floats(1, 0, 4), "x": floats(1, 3, 4)}
     model = make_model([helper.make_node("Concat", ["past", "x"], ["y"], axis=1)], inputs)
     assert assert_matches_onnxruntime(model, inputs).input_names == ("x",)
+
+
+@pytest.mark.parametrize(
+    ("shape", "image", "block", "attributes"),
+    [
+        ((2, 12, 9), (6, 7), (2, 3), {"strides": [2, 3], "pads": [1, 0, 0, 2]}),
+        (
+            (1, 6, 12),
+            (9, 4),
+            (3, 2),
+            {"strides": [2, 1], "dilations": [2, 1], "pads": [1, 0, 2, 0]},
+        ),
+    ],
+)
+def test_columns_add_back_into_an_image(shape, image, block, attributes):
+    check("Col2Im", floats(*shape), ints(*image), ints(*block), **attributes)

@@ -82,7 +82,7 @@ def import_onnx(
             if not isinstance(result, Refused):
                 with refusals.collecting(f"output {entry.name!r}"):
                     outputs[entry.name] = _output(builder, result, entry.type)
-        refusals.check()
+        refusals.check(builder.sizing_inputs)
         return outputs if decoder is None else decoder.end(builder, outputs)
 
     return replace(builder.graph(fill), values=pinned)

@@ -15,7 +15,7 @@ from onnx import AttributeProto, helper
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import limits
 from flashmem_tvm.frontends.builder import Builder
-from flashmem_tvm.frontends.onnx_format import functions
+from flashmem_tvm.frontends.onnx_format import doubles, functions
 from flashmem_tvm.frontends.onnx_format.folding import fold
 from flashmem_tvm.frontends.onnx_format.tensors import TensorReader
 from flashmem_tvm.frontends.operators import CONVERTERS, convert
@@ -119,6 +119,8 @@ class Walker:
         node = Node(self._builder, proto.op_type, inputs, attrs, opset, outputs, domain)
         if (folded := self._fold(proto, node)) is not None:
             return _with_half_types(node, folded)
+        if (wide := doubles.convert_wide(node)) is not None:
+            return wide
         if convertible:
             return _with_half_types(node, convert(node))
         if schema is None or not known:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from flashmem_tvm.frontends.operators import (  # noqa: F401 (importing registers the converters)
+    columns,
     constants,
     control_flow,
     convolution,
@@ -12,7 +13,10 @@ from flashmem_tvm.frontends.operators import (  # noqa: F401 (importing register
     linear,
     movement,
     normalisation,
+    onnxruntime_attention,
     onnxruntime_fused,
+    onnxruntime_ordered,
+    onnxruntime_quantised,
     pooling,
     quantised,
     recurrent,
@@ -20,6 +24,7 @@ from flashmem_tvm.frontends.operators import (  # noqa: F401 (importing register
     resize,
     scatter,
     sequences,
+    slicing,
 )
 from flashmem_tvm.frontends.operators.node import CONVERTERS, Node, Value
 from flashmem_tvm.frontends.tensor import Tensor

@@ -116,6 +116,14 @@ def convolve(node: Node, x: Tensor, kernel: Tensor) -> Tensor:
     return b.apply(operator, x, kernel, groups=groups, **window_attributes(axes))
 
 
+def channels_first(b: Builder, x: Tensor) -> Tensor:
+    return b.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+def channels_last(b: Builder, x: Tensor) -> Tensor:
+    return b.transpose(x, (0, *range(2, x.rank), 1))
+
+
 def add_bias(node: Node, x: Tensor, bias: Tensor | None) -> Tensor:
     b = node.builder
     return x if bias is None else b.add(x, b.reshape(bias, along(1, x.rank)))

@@ -12,7 +12,7 @@ from flashmem_tvm.frontends import limits
 from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.gather import take_known
 from flashmem_tvm.frontends.operators.node import Node, Value, converts, from_front, replaced
-from flashmem_tvm.frontends.spans import Span, from_start
+from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 from flashmem_tvm.ir.size_vars import as_dimension
 from flashmem_tvm.ir.sizes import Extent, Size, equal, is_fixed, less, maximum, minimum
@@ -118,22 +118,6 @@ def split(b: Builder, x: Tensor, axis: int, sizes: Sequence[Extent]) -> list[Ten
         b.require(condition, cause)
     starts = itertools.accumulate(sizes, initial=0)
     return [b.slice(x, {axis: Span(*each)}) for each in zip(starts, sizes, strict=False)]
-
-
-@converts("Slice")
-def _slice(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.required_sizes(1, "starts"), node.required_sizes(2, "ends")
-    axes = node.numbers(3, "axes") or range(len(starts))
-    steps = node.numbers(4, "steps") or [1] * len(starts)
-    if 0 in steps:
-        raise Unsupported("its step is zero")
-    spans = {}
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = x.shape[axis := from_front(axis, x.rank)]
-        # Unlike Python, ONNX moves a start before the first element onto it, even going backwards.
-        first = maximum(from_start(start, size), 0) if step < 0 else start
-        spans[axis] = Span.cut(size, first, end, step)
-    return node.builder.slice(x, spans)
 
 
 @converts("Pad")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -15,6 +15,8 @@ from flashmem_tvm.ir.sizes import Extent, NotFixed, Size
 
 # Sequences and absent optionals exist only at compile time, as a list and as None.
 Value = Tensor | list[Tensor] | None
+MICROSOFT = "com.microsoft"
+_STANDARD_OPSET = 21
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,20 @@ class Node:
         if value not in supported:
             raise Unsupported(f"{name}={value!r} is not supported")
         return value
+
+    def as_standard(self, op: str, *inputs: Value, **attrs: Any) -> list[Tensor]:
+        """The results of the standard's operator `op`, with those of our attributes that it has."""
+        declared = onnx.defs.get_schema(op, _STANDARD_OPSET).attributes
+        defaults = {
+            name: onnx.helper.get_attribute_value(entry.default_value)
+            for name, entry in declared.items()
+            if entry.default_value.type
+        }
+        defaults = {k: v.decode() if isinstance(v, bytes) else v for k, v in defaults.items()}
+        shared = {name: value for name, value in self.attrs.items() if name in declared}
+        node = Node(self.builder, op, inputs, defaults | shared | attrs, _STANDARD_OPSET)
+        results = CONVERTERS["", op](node)
+        return [results] if isinstance(results, Tensor) else cast(list[Tensor], results)
 
 
 Converter = Callable[[Node], Tensor | Sequence[Value]]

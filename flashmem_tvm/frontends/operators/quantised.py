@@ -10,7 +10,7 @@ from tvm import relax
 from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.convolution import add_bias, convolve
 from flashmem_tvm.frontends.operators.gather import take
-from flashmem_tvm.frontends.operators.node import Node, along, converts, numpy_type
+from flashmem_tvm.frontends.operators.node import MICROSOFT, Node, along, converts, numpy_type
 from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported, compute_type, require_device_type
 from flashmem_tvm.ir.weights import Codes, Weight
@@ -82,16 +82,27 @@ def _dequantised(
 
 
 def quantise(
-    b: Builder, x: Tensor, scale: Tensor, zero: Tensor, axis: int = 0, block: int = 0
+    b: Builder,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    axis: int = 0,
+    block: int = 0,
+    shift_first: bool = False,
 ) -> Tensor:
-    """The result has the type of `zero`."""
+    """The result has the type of `zero`, which is added after rounding unless `shift_first`."""
     require_device_type(dtype := zero.dtype)
     scale, zero = (
         _unblocked(b, b.cast(_aligned(b, part, x, axis, block), "float32"), x, axis, block)
         for part in (scale, zero)
     )
-    steps = b.apply(op.round, b.divide(b.cast(x, "float32"), scale))
-    return b.cast(b.clip(b.add(steps, zero), np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
+    steps = b.divide(b.cast(x, "float32"), scale)
+    steps = (
+        b.apply(op.round, b.add(steps, zero))
+        if shift_first
+        else b.add(b.apply(op.round, steps), zero)
+    )
+    return b.cast(b.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
 
 def _aligned(b: Builder, part: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
@@ -114,14 +125,14 @@ def _unblocked(b: Builder, part: Tensor, x: Tensor, axis: int, block: int) -> Te
 
 
 @converts("DequantizeLinear")
-@converts("DequantizeLinear", domain="com.microsoft")
+@converts("DequantizeLinear", domain=MICROSOFT)
 def _dequantize_linear(node: Node) -> Tensor:
     axis, block = node.attrs.get("axis", 1), node.attrs.get("block_size", 0)
     return dequantise(node.builder, node[0], node[1], node.optional(2), axis, block)
 
 
 @converts("QuantizeLinear")
-@converts("QuantizeLinear", domain="com.microsoft")
+@converts("QuantizeLinear", domain=MICROSOFT)
 def _quantize_linear(node: Node) -> Tensor:
     declared = node.attrs.get("output_dtype")
     dtype = compute_type(numpy_type(declared).name) if declared else "uint8"
@@ -165,7 +176,12 @@ def _qlinear_conv(node: Node) -> Tensor:
     return quantise(b, add_bias(node, convolve(node, x, kernel), bias), node[6], node[7])
 
 
-@converts("MatMulNBits", domain="com.microsoft")
+def unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
+    """The codes in each byte, from its low bits up, along a new last axis."""
+    return packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8((1 << bits) - 1)
+
+
+@converts("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(node: Node) -> Tensor:
     b, (packed, scales), zeros, bias = (
         node.builder,
@@ -188,10 +204,6 @@ def _matmul_n_bits(node: Node) -> Tensor:
     if any(part.size != columns * row for part, row in expected):
         raise Unsupported(f"its operands do not fit K={depth}, N={columns} and block_size={block}")
 
-    def unpacked(part: Tensor) -> np.ndarray:
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        return (part.array()[..., None] >> shifts & np.uint8((1 << bits) - 1)).reshape(columns, -1)
-
     def spread(per_block: np.ndarray) -> np.ndarray:
         rows = per_block.reshape(columns, -1)[:, :blocks].astype(np.float32)
         return rows.repeat(block, axis=1)[:, :depth].T
@@ -199,13 +211,13 @@ def _matmul_n_bits(node: Node) -> Tensor:
     def zero() -> np.ndarray:
         if zeros is None:
             return np.asarray(1 << bits - 1)
-        return spread(unpacked(zeros) if packs_zeros else zeros.array())
+        return spread(unpacked(zeros.array(), bits) if packs_zeros else zeros.array())
 
     weight = _coded(
         packed.weight.name,
         (depth, columns),
         max(bits, 4),
-        lambda: unpacked(packed)[:, :depth].T,
+        lambda: unpacked(packed.array(), bits).reshape(columns, -1)[:, :depth].T,
         lambda: spread(scales.array()),
         zero,
     )

@@ -30,6 +30,7 @@ _REDUCTIONS = {
     "max": (op.maximum, te.max),
     "min": (op.minimum, te.min),
 }
+_KINDS = ("none", "mean", *_REDUCTIONS)
 
 
 @converts("ScatterND")
@@ -41,7 +42,7 @@ def _scatter_nd(node: Node) -> Tensor:
     rows = b.reshape(x, (math.prod(sizes), -1))
     places = b.reshape(flat_positions(b, indices, sizes), (-1, 1))
     updates = b.reshape(updates, (places.size, rows.shape[1]))
-    reduction = node.choice("reduction", "none", *_REDUCTIONS)
+    reduction = node.choice("reduction", *_KINDS)
     return b.reshape(_scatter(b, rows, places, updates, 0, reduction), x.shape)
 
 
@@ -58,7 +59,7 @@ def _scatter_elements(node: Node) -> Tensor:
         shape = replaced(places.shape, other, x.shape[other] - places.shape[other])
         places = b.concat([places, b.broadcast(Tensor.from_array(-1, "int32"), shape)], other)
         updates = b.concat([updates, b.broadcast(Tensor.from_array(0, x.dtype), shape)], other)
-    return _scatter(b, x, places, updates, axis, node.choice("reduction", "none", *_REDUCTIONS))
+    return _scatter(b, x, places, updates, axis, node.choice("reduction", *_KINDS))
 
 
 @converts("TensorScatter")
@@ -79,6 +80,8 @@ def _scatter(
     if updates.rank != x.rank:
         raise Misfit(f"updates of shape {updates.shape} do not fit data of shape {x.shape}")
     updates = b.fit(updates, dict(enumerate(replaced(x.shape, axis, count))))
+    if reduction == "mean":
+        return _mean(b, x, places, updates, axis)
     if reduction != "none":
         return _accumulate(b, x, places, updates, axis, reduction)
     if is_fixed([size]) and places.is_small and places.size == count and places.array().min() >= 0:
@@ -99,6 +102,14 @@ def _scatter(
 
     writers = b.compute("last_writer", replaced(places.shape, axis, size), last_writer, places)
     return b.compute("scatter", x.shape, written, x, updates, writers)
+
+
+def _mean(b: Builder, x: Tensor, places: Tensor, updates: Tensor, axis: int) -> Tensor:
+    if x.dtype != "float32":
+        raise Unsupported(f"reduction='mean' on type {x.dtype} is not supported")
+    ones = (b.broadcast(Tensor.from_array(1, "float32"), each.shape) for each in (x, updates))
+    counts = _accumulate(b, next(ones), places, next(ones), axis, "add")
+    return b.divide(_accumulate(b, x, places, updates, axis, "add"), counts)
 
 
 def _accumulate(

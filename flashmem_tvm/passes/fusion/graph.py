@@ -102,7 +102,8 @@ class _Reader:
             body.inputs[position] = relax.Var(
                 old.name, flat_type(live_shape(old), tensor_dtype(old))
             )
-            self._graph.supplied[self._buffer(old)] = body.inputs[position]
+            if 0 not in live_shape(old):  # Otherwise it gives only its sizes.
+                self._graph.supplied[self._buffer(old)] = body.inputs[position]
 
     def read(self, variable: ir.Var, value: ir.Expr) -> None:
         if isinstance(value, ir.TupleGetItem):

@@ -238,7 +238,7 @@ class _Walk:
             first, second = self._weights(at, jump)
             goes_on, self._assumed[_HEAVIER_SIDE] = first >= second, None
         if not is_known:
-            variables.suppose(jump.term, goes_on)
+            variables.suppose(jump.term, goes_on, settles=not is_loop)
         (self._entered.add if goes_on else self._entered.discard)(at)
         return goes_on
 

@@ -58,8 +58,8 @@ class Variables:
             self._unknown |= 1 << variable
             self._set(variable, self._entry.variables[variable].high)
 
-    def suppose(self, term: int, holds: bool) -> None:
-        """Makes a condition so, if one unknown variable can. A flag is known from then on."""
+    def suppose(self, term: int, holds: bool, settles: bool) -> None:
+        """Makes a condition so, if one unknown variable can. `settles` makes a flag known."""
         for number, variable in enumerate(self._entry.variables):
             if not (self._used[term] & self._unknown) >> number & 1:
                 continue
@@ -68,7 +68,7 @@ class Variables:
                 self._set(number, value)
                 if bool(self[term]) == holds:
                     is_flag = variable.high - variable.low == 1 and self._used[term] == 1 << number
-                    self._unknown &= ~(is_flag << number)
+                    self._unknown &= ~((settles and is_flag) << number)
                     return
             self._set(number, before)
 

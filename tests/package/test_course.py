@@ -73,8 +73,9 @@ def test_a_side_that_cannot_fit_is_not_assumed_and_a_certain_misfit_is_an_error(
         specialise(program_of(needs, ONE), {"x": (4,)})
 
 
-def test_a_loop_that_is_tested_at_its_end_makes_one_pass_and_an_endless_one_is_cut():
+def test_a_loop_that_is_tested_at_either_end_makes_one_pass_and_an_endless_one_is_cut():
     assert specialise(program_of(ONE, READ_FLAG, Jump(FLAG, 0), ONE)).launches == (0, 1)
+    assert specialise(program_of(READ_FLAG, Jump(FLAG, 4), ONE, Jump(ZERO, 1))).launches == (0,)
     assert 1000 < len(specialise(program_of(ONE, Jump(ZERO, 0))).launches) < 50_000
 
 

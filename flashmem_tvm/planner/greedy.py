@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from flashmem_tvm.lowering.default_plan import spread_evenly
 from flashmem_tvm.package.program import STAGING_STEP, Plan
-from flashmem_tvm.planner.allotment import Allotment
 from flashmem_tvm.planner.problem import UNGATED, Choice, Problem
 from flashmem_tvm.planner.simulate import Timeline, simulate
+from flashmem_tvm.runtime.allotment import Allotment
 
 # Gates can only lose where the profile is wrong, so they must promise at least this much.
 MIN_GAIN_FROM_GATES = 0.01

@@ -13,7 +13,6 @@ from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.program import Plan, Program
 from flashmem_tvm.package.variables import Given
-from flashmem_tvm.planner.allotment import Needs
 from flashmem_tvm.planner.check import check_plan
 from flashmem_tvm.planner.costs import Goal, find_costs
 from flashmem_tvm.planner.greedy import greedy, keep_order, place_gates, stream_order
@@ -22,6 +21,7 @@ from flashmem_tvm.planner.problem import UNGATED, Choice, Problem
 from flashmem_tvm.planner.simulate import simulate
 from flashmem_tvm.profiling.budgets import streaming_budget
 from flashmem_tvm.profiling.profile import Profile
+from flashmem_tvm.runtime.allotment import Needs
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.support.units import format_size
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from flashmem_tvm.package.program import Program
-from flashmem_tvm.planner.allotment import Allotment, Needs
 from flashmem_tvm.planner.costs import Costs, Goal
+from flashmem_tvm.runtime.allotment import Allotment, Needs
 
 # The gate of a visit whose upload starts as soon as it has a slot, whichever launch then runs.
 UNGATED = 0

@@ -28,8 +28,8 @@ from flashmem_tvm.package.program import (
     Term,
     Visit,
 )
-from flashmem_tvm.planner.allotment import Needs
 from flashmem_tvm.profiling.profile import Traits
+from flashmem_tvm.runtime.allotment import Needs
 
 PAGE_BYTES = 4 << 20
 COPIED_BYTES = 32 << 20

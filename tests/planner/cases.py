@@ -16,12 +16,12 @@ from flashmem_tvm.package.program import (
     SlotClass,
     Visit,
 )
-from flashmem_tvm.planner.allotment import Needs
 from flashmem_tvm.planner.costs import Costs, Flash, Goal
 from flashmem_tvm.planner.planning import Subject
 from flashmem_tvm.planner.problem import Problem
 from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.profiling.profile import Profile, ReadRate, Transfer
+from flashmem_tvm.runtime.allotment import Needs
 
 UNIT_BYTES = 1000
 

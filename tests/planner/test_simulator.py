@@ -8,13 +8,13 @@ import pytest
 from flashmem_tvm import Engine, inspect, load
 from flashmem_tvm.package.course import specialise
 from flashmem_tvm.package.program import Page, Visit
-from flashmem_tvm.planner.allotment import Needs
 from flashmem_tvm.planner.costs import Costs, Flash, Goal
 from flashmem_tvm.planner.planning import Brief, Subject, choice_at, make_plan
 from flashmem_tvm.planner.problem import Choice, Problem
 from flashmem_tvm.planner.simulate import simulate
 from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.profiling.profile import ReadRate, Transfer
+from flashmem_tvm.runtime.allotment import Needs
 from flashmem_tvm.tools.report.stalls import Cause, find_stalls
 from tests.planner.cases import random_program
 from tests.runtime.packages import write_chain

@@ -10,13 +10,13 @@ import numpy as np
 
 from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.program import Entry, Program
-from flashmem_tvm.planner.allotment import Allotment
 from flashmem_tvm.planner.costs import Goal
 from flashmem_tvm.planner.greedy import greedy
 from flashmem_tvm.planner.planning import Brief, Subject, choice_at
 from flashmem_tvm.planner.problem import Problem
 from flashmem_tvm.planner.simulate import simulate
 from flashmem_tvm.profiling.traces import follow
+from flashmem_tvm.runtime.allotment import Allotment
 from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.runtime.records import Span
 from flashmem_tvm.support.progress import Progress, track

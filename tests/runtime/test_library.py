@@ -116,7 +116,7 @@ def test_pixels_loader_is_found_behind_libraries_that_do_not_work(tmp_path, chai
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_the_binding_works_on_a_stock_rpc_server(chain):
+def test_the_binding_works_on_a_stock_rpc_server(chain, paths):
     import tvm
     from tvm import rpc
 
@@ -144,6 +144,10 @@ def test_the_binding_works_on_a_stock_rpc_server(chain):
             assert model.stats.peak_bytes == minimum
             with pytest.raises(Error, match=r"^input 'ids' holds 1000 at position 0"):
                 model.run({**chain.inputs, "ids": np.full((1, 20), 1000)})
+        with load(paths.path, host=host) as model:
+            for inputs in paths.other_inputs:
+                for outputs in (model.run(inputs), model.submit(inputs).result(30)):
+                    np.testing.assert_array_equal(outputs["y"], paths.reference(inputs))
         with pytest.raises(Error, match=r"^budget 1 KiB is too small"):
             load(chain.path, "1KiB", host=host)
     finally:

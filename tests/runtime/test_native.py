@@ -69,6 +69,10 @@ def test_runs_of_changing_sizes_and_paths_allocate_nothing(tmp_path, extra_bytes
     assert result["steady_allocations"] == [0, 0, 0]
 
 
+def test_the_c_api_takes_and_reports_live_shapes(paths):
+    assert audit("use-shapes", 0, paths)["runs"] == 1
+
+
 def test_variables_terms_and_steps_are_counted_in_the_budget(tmp_path):
     def lengthen(program):
         entry = program.entries[0]

@@ -108,3 +108,14 @@ def test_half_arithmetic_is_refused_on_a_device_without_it(tmp_path, spy):
     with pytest.raises(Error, match="computes in half precision and Emulated Adreno lacks cl_khr"):
         load(sample.path, host=spy.host)
     assert spy.source_builds == 0
+
+
+def test_a_launch_waits_for_an_upload_that_hundreds_of_others_have_followed(tmp_path, spy):
+    sample = write_chain(tmp_path / "m.fmem", layers=400, rows=2)
+    spy.phone, spy.pitch_texels = PHONES["mali"], TEXELS  # Mapping waits for no earlier upload.
+    spy.poison, spy.upload_delay_us = 1, 300
+    with Engine(host=spy.host) as engine:
+        model = engine.load(sample.path)
+        while engine.stats.bytes_mapped < sample.page_bytes:
+            model.prefetch()
+        sample.check(model.run(sample.inputs))

@@ -10,7 +10,9 @@
 
 #include <cerrno>
 #include <cinttypes>
+#include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "sample.h"
 #include "spy.h"
@@ -192,6 +194,64 @@ void read_awkwardly(Sample& sample, uint64_t budget_bytes) {
               plain, awkward, direct_reads.load());
 }
 
+// The C API's live shapes, on write_paths' package, whose second case has one id and two rows.
+void use_shapes(Sample& sample, uint64_t budget_bytes) {
+  using Shape = std::array<uint64_t, 2>;
+  flashmem_engine* engine = nullptr;
+  flashmem_model* model = nullptr;
+  require(create_engine(budget_bytes, &engine) == FLASHMEM_OK, "create an engine");
+  require(sample.load(engine, &model) == FLASHMEM_OK, "load");
+  const flashmem_package* package = flashmem_model_package(model);
+  const auto refuses = [](flashmem_status status, const char* words) {
+    require(status == FLASHMEM_INVALID_ARGUMENT && std::strstr(flashmem_last_error(), words),
+            words);
+  };
+
+  flashmem_entry_info entry{};
+  entry.struct_size = sizeof entry;
+  require(flashmem_package_get_entry(package, 0, &entry) == FLASHMEM_OK, "describe");
+  require(entry.min_inputs[1].shape[1] == 1 && entry.inputs[1].shape[1] == 24 &&
+              entry.min_outputs[0].size_bytes == 256 && entry.outputs[0].size_bytes == 48 * 256,
+          "an entry has its ranges");
+  Shape ids{};
+  std::array<flashmem_tensor_info, 2> wanted{entry.inputs[0], entry.inputs[1]};
+  wanted[1].shape = ids.data();
+  for (const uint64_t tokens : {0, 1, 7, 24, 25}) {
+    size_t index = 0;
+    ids = {1, tokens};
+    const auto status = flashmem_package_find_entry(package, nullptr, wanted.data(), 2, &index);
+    require((status == FLASHMEM_OK) == (1 <= tokens && tokens <= 24), "entries match by range");
+  }
+
+  Shape y{};
+  const std::array<uint64_t*, 3> shapes{nullptr, ids.data(), y.data()};
+  flashmem_run_options ask{};
+  ask.struct_size = sizeof ask;
+  ask.output_shapes = &shapes[2];
+  const int64_t before = allocations.count;
+  require(flashmem_package_get_output_shapes(package, &ask) == FLASHMEM_OK && y == Shape{48, 64},
+          "no shapes mean the bounds");
+  ask.input_shapes = shapes.data();
+  ids = {1, 5};
+  require(flashmem_package_get_output_shapes(package, &ask) == FLASHMEM_OK && y == Shape{10, 64},
+          "a size that depends on a read-back gets the most that these inputs allow");
+  require(allocations.count == before, "asking allocates nothing");
+  ids = {2, 5};
+  refuses(flashmem_package_get_output_shapes(package, &ask), "has size 2 on axis 0");
+
+  flashmem_run_options run = sample.prepare();
+  run.output_shapes = &shapes[2];
+  flashmem_buffer small{run.outputs[0].data, 511};
+  const flashmem_buffer* whole = std::exchange(run.outputs, &small);
+  refuses(flashmem_run(model, &run), "output 'y' has 511 bytes and must have 512");
+  require(y == Shape{2, 64}, "a run whose buffer is too small still reports the shape");
+  run.outputs = whole;
+  require(flashmem_run(model, &run) == FLASHMEM_OK, "the live bytes are enough");
+  run.struct_size = offsetof(flashmem_run_options, input_shapes);
+  refuses(flashmem_run(model, &run), "input 'ids' has 8 bytes and must have 192");
+  std::printf("{\"runs\": %" PRIu64 "}\n", engine_stats(engine).runs);
+}
+
 }  // namespace
 
 extern "C" {
@@ -247,10 +307,12 @@ int main(int count, char** arguments) {
   Sample& sample = samples.front();
   // This engine fills the kernel cache, and keeps the driver's own threads and files alive.
   flashmem_engine* keeper = nullptr;
-  require(create_engine(0, &keeper) == FLASHMEM_OK && live(sample, 0, false) == 0, "warm up");
+  Sample spare(arguments[3]);
+  require(create_engine(0, &keeper) == FLASHMEM_OK && live(spare, 0, false) == 0, "warm up");
 
   spy->stay_failed = command == "lose-device";
   if (command == "measure") measure(samples, budget_bytes);
+  if (command == "use-shapes") use_shapes(sample, budget_bytes);
   if (command == "endure") endure(sample, budget_bytes);
   if (command == "jitter") jitter(sample, budget_bytes);
   if (command == "read-awkwardly") read_awkwardly(sample, budget_bytes);

@@ -136,10 +136,10 @@ def test_gates_hold_uploads_back_in_every_round_of_a_loop(tmp_path, spy):
 def test_a_trace_has_every_launch_of_a_long_loop_and_a_profile_sums_them(tmp_path):
     sample = write_paths(tmp_path / "m.fmem", tokens=600, rows=2)
     with load(sample.path) as model:
-        launches = Counter(s.index for s in model.trace(sample.inputs) if s.kind == "launch")
+        order = [span.index for span in model.trace(sample.inputs) if span.kind == "launch"]
         times_ms = model.profile(sample.inputs)
-    assert launches == {0: 1, 1: 600, 5: 1, 6: 1, 7: 1, 8: 150, 9: 150, 10: 150, 11: 1}
-    assert [time_ms > 0 for time_ms in times_ms] == [index in launches for index in range(12)]
+    assert order == [0, *[1] * 600, 5, 6, 7, *[8, 9, 10] * 150, 11]
+    assert [time_ms > 0 for time_ms in times_ms] == [index in order for index in range(12)]
 
 
 def test_a_run_that_overtakes_another_of_the_same_model_has_its_own_sizes(paths):

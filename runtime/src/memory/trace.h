@@ -1,6 +1,8 @@
 // Records what a traced run did, and when. Safe from any thread.
 #pragma once
 
+#include <algorithm>
+#include <tuple>
 #include <vector>
 
 #include "device/device.h"
@@ -33,10 +35,23 @@ class Trace {
     }
   }
 
-  // Waits for the commands, and moves their spans to where the device ran them.
+  // Waits for the commands, and moves their spans to where the device ran them. A command is placed
+  // by the host's clock just before it was queued, which is too early if the thread then lost its
+  // core. It cannot have begun before the one ahead of it in its queue ended.
   void resolve() {
     const std::lock_guard lock(mutex_);
-    for (const auto& [span, queue, value] : commands_) place(spans()[span], queue->times(value));
+    std::sort(commands_.begin(), commands_.end(), [](const Command& a, const Command& b) {
+      return std::tie(a.queue, a.value) < std::tie(b.queue, b.value);
+    });
+    const Queue* last_queue = nullptr;
+    Clock::time_point last_end;
+    for (const auto& [span, queue, value] : commands_) {
+      const Queue::Times times = queue->times(value);
+      const auto start = queue == last_queue ? std::max(times.start, last_end) : times.start;
+      last_queue = queue;
+      last_end = start + (times.end - times.start);
+      place(spans()[span], {start, last_end});
+    }
     commands_.clear();
   }
 

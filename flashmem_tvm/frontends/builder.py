@@ -11,6 +11,7 @@ from tvm import relax, te, tirx
 
 from flashmem_tvm.frontends import shape_arithmetic
 from flashmem_tvm.frontends.emitter import Emitter
+from flashmem_tvm.frontends.index_ranges import IndexRanges
 from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import (
     DEVICE_TYPES,
@@ -46,6 +47,7 @@ class Builder(Emitter):
         super().__init__(max_extent)
         # The table, indices and axis of each result that was gathered from a constant.
         self.lookups: dict[Tensor, tuple[Tensor, Tensor, int]] = {}
+        self.index_ranges = IndexRanges()
         self._spread_from: dict[Extent, frozenset[Extent]] = {}
         # The inputs whose values decide the size of a slice.
         self.sizing_inputs: set[str] = set()
@@ -87,7 +89,7 @@ class Builder(Emitter):
             shape, dtype = self.type_of(call)
             if 0 not in shape and (value := _of_nothing(operator, dtype)) is not None:
                 return self.full(shape, value, dtype)
-        return self.emit(call)
+        return self.index_ranges.applied(self.emit(call), operator, tensors)
 
     def map(self, name: str, function: Callable[..., Any], *operands: Tensor) -> Tensor:
         """An elementwise operator that Relax lacks, with broadcasting."""
@@ -97,6 +99,13 @@ class Builder(Emitter):
 
         shape = self.broadcast_shapes(*(x.shape for x in operands))
         return self.compute(name, shape, element, *self._aligned(operands))
+
+    def view(
+        self, name: str, x: Tensor, shape: Sequence[Extent], source: Callable[[Any], Iterable[Any]]
+    ) -> Tensor:
+        """The tensor whose element at each index is that of `x` at `source(index)`."""
+        result = self.compute(name, shape, lambda at, data: data(*source(at)), x)
+        return self.index_ranges.moved(result, x)
 
     def add(self, a: Operand, b: Operand) -> Tensor:
         return self.apply(op.add, a, b)
@@ -141,7 +150,8 @@ class Builder(Emitter):
     def arange(self, count: Extent, dtype: str = "int64") -> Tensor:
         if not isinstance(count, Size):
             return Tensor.from_array(np.arange(count), dtype)
-        return self.compute("arange", (count,), lambda index: index[0].astype(dtype))
+        steps = self.compute("arange", (count,), lambda index: index[0].astype(dtype))
+        return self.index_ranges.note(steps, 0, count - 1)
 
     def reshape(self, x: Tensor, shape: Iterable[Extent]) -> Tensor:
         """`shape` may hold one -1."""
@@ -211,14 +221,14 @@ class Builder(Emitter):
                 return at
             return 0 if own == 1 else tirx.min(at, as_dimension(own - 1))
 
-        return self.compute("broadcast", shape, lambda i, t: t(*map(place, i, x.shape, shape)), x)
+        return self.view("broadcast", x, shape, lambda at: map(place, at, x.shape, shape))
 
     def fit(self, x: Tensor, wanted: Mapping[int, Extent]) -> Tensor:
         """`x`, whose axes must have the `wanted` sizes in a run, with those sizes."""
         shape = tuple(wanted.get(axis, size) for axis, size in enumerate(x.shape))
         for own, size in zip(x.shape, shape, strict=True):
             self.require(sizes.equal(own, size), f"shape {x.shape} must be {shape}")
-        return x if shape == x.shape else self.compute("fit", shape, lambda i, t: t(*i), x)
+        return x if shape == x.shape else self.view("fit", x, shape, lambda at: at)
 
     def slice(self, x: Tensor, ranges: Mapping[int, range | Span]) -> Tensor:
         """Keeps the positions `ranges[axis]`, which must exist, along each given axis."""
@@ -322,7 +332,7 @@ class Builder(Emitter):
 
         if not cut:
             return x
-        return self.compute("slice", shape, lambda i, t: t(*map(place, range(x.rank), i)), x)
+        return self.view("slice", x, shape, lambda at: map(place, range(x.rank), at))
 
 
 def _of_nothing(operator: Callable[..., Any], dtype: str) -> Any:

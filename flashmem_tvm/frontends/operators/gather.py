@@ -26,6 +26,14 @@ def take(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return b.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     if indices.is_constant:
         return take_known(b, x, indices.array(), axis)
+    if b.index_ranges.are_below(indices, x.shape[axis]):
+        end = axis + indices.rank
+
+        def element(at: Any, data: Any, places: Any) -> Any:
+            return data(*at[:axis], places(*at[axis:end]), *at[end:])
+
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        return b.index_ranges.moved(b.compute("gather", shape, element, x, indices), x)
     result = b.apply(relax.op.take, x, indices, axis=axis)
     if x.is_constant:
         b.lookups[result] = x, indices, axis
@@ -100,7 +108,8 @@ def _take_elements(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     def element(index: Any, data: Any, places: Any) -> Any:
         return data(*replaced(index, axis, places(*index)))
 
-    return b.compute("gather", indices.shape, element, x, positions(b, indices, x.shape[axis]))
+    result = b.compute("gather", indices.shape, element, x, positions(b, indices, x.shape[axis]))
+    return b.index_ranges.moved(result, x)
 
 
 def check_index_shape(b: Builder, x: Tensor, indices: Tensor, axis: int) -> None:

@@ -23,8 +23,8 @@ elif [ "$$(dpkg-query -W -f='$${db:Status-Status}\n' $(1) 2>&1 | sort -u)" != in
 endef
 
 .NOTPARALLEL:
-.PHONY: demo test test-models test-kotlin test-aarch64 test-pinned node-tests explore fuzz stress
-.PHONY: bench-peers lint format install driver lint-tools test-tools test-packages clean
+.PHONY: demo test test-models test-installs test-kotlin test-aarch64 test-pinned node-tests explore fuzz
+.PHONY: stress bench-peers lint format install driver lint-tools test-tools test-packages clean
 
 demo: driver
 	$(WITH_DRIVER) $(BIN)/flashmem demo
@@ -36,6 +36,11 @@ test: test-tools
 test-models: test-tools
 	$(call debian,espeak-ng git)
 	$(BIN)/pytest -m full_size $(PYTEST_FLAGS)
+
+# The last commit as a wheel: alone and with each extra, in fresh environments.
+test-installs: test-tools
+	$(call debian,espeak-ng git)
+	$(BIN)/pytest tests/install_checks.py $(PYTEST_FLAGS)
 
 # The Java library from Kotlin, and the sample app.
 test-kotlin: test-tools

@@ -1,7 +1,6 @@
 """Every tutorial runs as a user would run it, and ends with its error against a reference."""
 
 import importlib.util
-import os
 import re
 import subprocess
 import sys
@@ -32,8 +31,8 @@ def test_tutorial(tutorial, tmp_path, monkeypatch):
         if importlib.util.find_spec(name) is None:
             pytest.skip(f"{name} is not installed")
     monkeypatch.setenv("FLASHMEM_CACHE_DIR", str(tmp_path))
-    needs_torch = tutorial.stem in (*DOWNLOADING, "from_pytorch")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=None if needs_torch else os.pathsep)
+    if tutorial.stem in (*DOWNLOADING, "from_pytorch"):
+        monkeypatch.delenv("PYTHONPATH")
     command = [sys.executable, tutorial, *ARGUMENTS.get(tutorial.stem, [])]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=1800)
     assert re.search(PRINTED.get(tutorial.stem, "error"), printed), printed

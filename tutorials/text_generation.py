@@ -1,11 +1,12 @@
 """Generate text with SmolLM2-135M in a tenth of the memory of its weights.
 
-Run it from the checkout with `python -m tutorials.text_generation`. It needs the `models` extra,
-and downloads the model.
+Run it with `python tutorials/text_generation.py`. It needs the `models` extra, and downloads the
+model.
 """
 
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ import torch
 import transformers
 
 import flashmem_tvm as flashmem
-from benchmarks.models.cached import export_with_cache
 
 NAME, NEW_TOKENS, CHUNK = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 4
 folder = tempfile.TemporaryDirectory()
@@ -23,8 +23,38 @@ original = transformers.AutoModelForCausalLM.from_pretrained(
     NAME, attn_implementation="eager", dtype=torch.float32
 )
 
+
+class Decoder(torch.nn.Module):
+    """The model with its cache as plain tensors: a key and a value for each layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = original
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ids, mask, positions, *past = inputs
+        cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
+        logits = self.model(ids, mask, positions, past_key_values=cache, use_cache=True).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
 # 1. Any ONNX decoder will do that has past and present tensors, attention_mask and position_ids.
-export_with_cache(original, source)
+config, ones = original.config, torch.ones((1, 5), dtype=torch.long)
+parts = [f"{at}.{part}" for at in range(config.num_hidden_layers) for part in ("key", "value")]
+past = [torch.zeros(1, config.num_key_value_heads, 3, config.head_dim) for _ in parts]
+sizes = {"input_ids": {1: "new"}, "attention_mask": {1: "all"}, "position_ids": {1: "new"}}
+sizes |= {f"past.{part}": {2: "past"} for part in parts}
+with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    torch.onnx.export(
+        Decoder().eval(),
+        (ones[:, :2], ones, torch.tensor([[3, 4]]), *past),
+        source,
+        input_names=list(sizes),
+        output_names=["logits", *(f"present.{part}" for part in parts)],
+        dynamic_axes=sizes,
+        dynamo=False,
+        opset_version=17,
+    )
 
 # 2. `max_length` keeps the cache on the device, so only the tokens are left as an input. Each shape
 #    is an entry point: one reads the prompt in chunks, one takes a token, and both share the pages.

@@ -103,7 +103,7 @@ def tune(
     sizes = parse_run_shapes(at, "--at") or None
     pool = flags.choose_pool(device, tracker, key, toolchain)
     budget_bytes = None if budget is None else parse_size(budget)
-    for module in ("xgboost", "cloudpickle"):
+    for module in ("xgboost", "cloudpickle", "psutil"):
         require(module, "tune", "tuning")
     from flashmem_tvm.compiler.api import load_entries
     from flashmem_tvm.compiler.options import Options

@@ -14,6 +14,7 @@ from tests.frontends.harness import (
     ints,
     make_model,
     run_on_device,
+    run_on_host,
     run_onnxruntime,
 )
 
@@ -97,3 +98,10 @@ def test_an_empty_input_keeps_its_other_live_sizes(tmp_path):
     inputs = {"x": floats(3, 0)}
     actual = run_on_device(model, inputs, tmp_path, shapes={"x": (range(1, 5), 0)})
     assert_close(actual, run_onnxruntime(model, inputs))
+
+
+@pytest.mark.parametrize(("op", "expected"), [("ReduceMax", np.any), ("ReduceMin", np.all)])
+def test_any_and_all_of_nothing(op, expected):
+    inputs = {"x": np.zeros((2, 0), bool)}
+    model = make_model([node(op, ["x", "one"], ["y"], keepdims=0)], inputs, {"one": ints(1)})
+    assert_close(run_on_host(load_model(model), inputs), {"y": expected(inputs["x"], axis=1)})

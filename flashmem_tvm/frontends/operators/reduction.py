@@ -27,7 +27,8 @@ def _reduce(node: Node) -> Tensor:
     if kind in ("L2", "LogSum", "LogSumExp"):
         result = b.cast(_reduced(b, kind, b.cast(x, "float32"), axes), x.dtype)
     elif x.dtype == "bool":
-        result = b.cast(_reduced(b, kind, b.cast(x, "int32"), axes), "bool")
+        # The largest of no elements is negative.
+        result = b.apply(op.greater, _reduced(b, kind, b.cast(x, "int32"), axes), 0)
     elif kind == "Mean" and x.dtype != "float32":
         # The sum may not fit the type, although the mean does.
         wide = b.cast(x, x.dtype if x.dtype == "uint64" else "int64")

@@ -64,7 +64,8 @@ node-tests: test-tools
 	oclgrind $(BIN)/python -m tests.frontends.operator_table
 
 explore: test-tools
-	FLASHMEM_EXAMPLES=500 $(BIN)/pytest tests/compiler/test_random_graphs.py
+	FLASHMEM_EXAMPLES=500 $(BIN)/pytest tests/compiler/test_random_graphs.py \
+	  tests/frontends/test_folding.py tests/frontends/test_torch_operators.py
 
 fuzz: test-tools
 	FLASHMEM_FUZZ_SECONDS=1200 $(BIN)/pytest tests/runtime/test_native.py -s -k fuzzing

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx.helper import make_node
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.inputs import Inputs
@@ -74,8 +75,16 @@ def load_program(path: Path) -> Any:
 def import_program(program: Any, given: Inputs) -> Graph:
     torch = require("torch", "torch")
     require("onnxscript", "torch")
+    from flashmem_tvm.frontends.torch_operators import TRANSLATIONS
+
     with _quietly("PyTorch cannot lower the program", "replace the operator that it names"):
-        exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
+        exported = torch.onnx.export(
+            program,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+            custom_translation_table=TRANSLATIONS,
+        )
     signature = exported.exported_program.graph_signature
     if changed := [
         *signature.buffers_to_mutate.values(),
@@ -92,6 +101,11 @@ def import_program(program: Any, given: Inputs) -> Graph:
     own = [entry.name for entry in proto.graph.input]
     if tuple(map(len, names)) != (len(own), len(proto.graph.output)):
         raise Error("the program has inputs or outputs that are not tensors; use only tensors")
+    for at, entry in enumerate(proto.graph.output):
+        # One tensor may be returned several times, and each time needs a name of its own.
+        if any(entry.name == earlier.name for earlier in proto.graph.output[:at]):
+            proto.graph.node.append(make_node("Identity", [entry.name], [f"{entry.name}:{at}"]))
+            entry.name = f"{entry.name}:{at}"
     shapes = _with_exported_ranges(program, given.shapes)
     imported = import_onnx(proto, replace(given, shapes=shapes), weights=weights)
     renamed = dict(zip(own, names[0], strict=True))

@@ -14,7 +14,7 @@ from flashmem_tvm.ir.sizes import product
 
 # Each input of a kernel is two of its arguments, and OpenCL promises only 1 KiB of those.
 _MAX_CONCAT_INPUTS = 16
-_FOLDING_ZERO = ("multiply", "divide", "floor_divide", "mod", "floor_mod")
+_READING_CONSTANTS = ("power", "multiply", "divide", "floor_divide", "mod", "floor_mod")
 
 Definition = Callable[[relax.BlockBuilder, ir.Call], ir.Expr]
 
@@ -38,21 +38,31 @@ def Legalize() -> tvm.transform.Pass:
 
 def _with_own_type(define: Definition, builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """A definition spells its result's sizes anew, and TVM cannot tell that they are the same."""
-    call = _with_zeros_hidden(builder, call)
+    call = _with_constants_hidden(builder, call)
     if not any(sizes_in(each.ty) for each in (call, *call.args)):
         return define(builder, call)
     result = (_reshape if operator_of(call) == "reshape" else define)(builder, call)
     return with_type(result, call.ty) if operator_of(result) == "call_tir" else result
 
 
-def _with_zeros_hidden(builder: relax.BlockBuilder, call: ir.Call) -> ir.Call:
-    """TVM takes `x * 0` and `0 / x` for 0 even if `x` is NaN, and refuses `x / 0`."""
+def _with_constants_hidden(builder: relax.BlockBuilder, call: ir.Call) -> ir.Call:
+    """TVM takes `x * 0` and `0 / x` for 0 even if `x` is NaN, refuses `x / 0`, and warns of `x**5`.
+
+    Fusion writes the constant into the kernel all the same.
+    """
+    operator = operator_of(call)
 
     def hidden(operand: ir.Expr) -> ir.Expr:
-        is_scalar = isinstance(operand, ir.GenericConst) and operand.ty.ndim == 0
-        return builder.emit(operand) if is_scalar and operand.value.numpy() == 0 else operand
+        if not isinstance(operand, ir.GenericConst) or operand.ty.ndim != 0:
+            return operand
+        value = operand.value.numpy()
+        return (
+            builder.emit(operand)
+            if (value >= 3 if operator == "power" else value == 0)
+            else operand
+        )
 
-    if operator_of(call) not in _FOLDING_ZERO:
+    if operator not in _READING_CONSTANTS:
         return call
     return ir.Call(call.op, list(map(hidden, call.args)), call.attrs, call.ty_args, ret_ty=call.ty)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import flashmem_tvm as flashmem
 from flashmem_tvm import Error
 from flashmem_tvm.frontends import load_model
 from flashmem_tvm.tools.check.reference import run_reference
@@ -71,6 +72,34 @@ def test_results_in_a_tuple_are_numbered():
     module, x = nn.MaxPool1d(2, return_indices=True), floats(1, 1, 6)
     wanted = {f"output_{i}": y.numpy() for i, y in enumerate(module(torch.tensor(x)))}
     assert_close(run_on_host(load_model(module, example_inputs=x), {"input": x}), wanted)
+
+
+class Repeating(nn.Module):
+    def forward(self, x):
+        y = x * 2
+        return {"last": y, "hidden": (x, y, None, x)}
+
+
+def test_a_tensor_that_is_returned_twice_has_both_names(tmp_path):
+    x = floats(2, 3)
+    actual = run_on_device(Repeating(), {"x": x}, tmp_path, example_inputs=x)
+    assert_close(actual, {"last": x * 2, "hidden_0": x, "hidden_1": x * 2, "hidden_3": x})
+
+
+class Resizing(nn.Module):
+    def forward(self, x):
+        resize = nn.functional.interpolate
+        return resize(x, 22), resize(x, scale_factor=1.5, mode="nearest-exact")
+
+
+def test_nearest_resize_takes_pytorchs_pixel_at_any_size_of_a_run(tmp_path):
+    path, shapes = tmp_path / "resize.fmem", {"x": (1, 1, range(2, 65))}
+    flashmem.compile(Resizing(), path, shapes=shapes, example_inputs=floats(1, 1, 8))
+    with flashmem.load(path) as model:
+        for size in range(2, 65):
+            x = floats(1, 1, size)
+            wanted = {f"output_{i}": y.numpy() for i, y in enumerate(Resizing()(torch.tensor(x)))}
+            assert_close(model.run({"x": x}), wanted, 0)
 
 
 class Branching(nn.Module):

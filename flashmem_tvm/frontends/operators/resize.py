@@ -12,7 +12,12 @@ from flashmem_tvm.frontends import limits
 from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.gather import take_known
 from flashmem_tvm.frontends.operators.node import Node, along, converts, from_front
-from flashmem_tvm.frontends.operators.resize_live import cubic_weights, resize_live
+from flashmem_tvm.frontends.operators.resize_live import (
+    TORCH_OFFSETS,
+    cubic_weights,
+    resize_live,
+    scale_type,
+)
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 from flashmem_tvm.ir.sizes import is_fixed
 
@@ -24,6 +29,7 @@ _TRANSFORMS = (
     "asymmetric",
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
+    *TORCH_OFFSETS,
 )
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -93,7 +99,8 @@ def _axes(node: Node, is_old: bool, cropped: bool) -> list[_Axis]:
     positions = [from_front(axis, x.rank) for axis in node.attrs.get("axes", range(x.rank))]
     sizes = [x.shape[position] for position in positions]
     if scales := node.numbers(1 if is_old else 2, "scales"):
-        resized = [int(np.float32(s) * np.float32(n)) for s, n in zip(scales, sizes, strict=True)]
+        real, pairs = scale_type(node), zip(scales, sizes, strict=True)
+        resized = node.numbers(3, "sizes") or [int(real(s) * real(n)) for s, n in pairs]
     else:
         resized = node.required(3, "sizes")
         scales = [new / old for new, old in zip(resized, sizes, strict=True)]
@@ -113,6 +120,8 @@ def _sources(axis: _Axis, transform: str) -> np.ndarray:
     """Where each result lies in the input. In float32, so that ties fall as in onnxruntime."""
     at, scale = np.arange(axis.resized, dtype=np.float32), np.float32(axis.scale)
     last, steps = axis.size - 1, max(axis.resized - 1, 1)
+    if transform in TORCH_OFFSETS:
+        return (at + TORCH_OFFSETS[transform]) * np.float32(1 / axis.scale)
     match transform:
         case "asymmetric":
             return at / scale

@@ -17,6 +17,8 @@ from flashmem_tvm.ir.size_vars import as_dimension
 from flashmem_tvm.ir.sizes import Extent, NotFixed
 
 _MAX_DENOMINATOR = 1 << 12
+# PyTorch's nearest resizes multiply where ONNX divides, which breaks ties another way.
+TORCH_OFFSETS = {"torch_nearest": 0.0, "torch_nearest_exact": 0.5}
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def _axes(node: Node, is_old: bool) -> list[_Axis]:
     positions = [from_front(axis, x.rank) for axis in node.attrs.get("axes", range(x.rank))]
     old = [x.shape[position] for position in positions]
     if scales := node.numbers(1 if is_old else 2, "scales"):
-        resized = [_scaled(size, scale) for size, scale in zip(old, scales, strict=True)]
+        real, pairs = scale_type(node), zip(old, scales, strict=True)
+        resized = node.sizes(3, "sizes") or [_scaled(size, scale, real) for size, scale in pairs]
     else:
         node.choice("keep_aspect_ratio_policy", "stretch")
         resized, scales = node.required_sizes(3, "sizes"), [None] * len(old)
@@ -65,12 +68,18 @@ def _axes(node: Node, is_old: bool) -> list[_Axis]:
     return [axis for axis in axes if axis.resized != axis.size or axis.scale not in (None, 1)]
 
 
-def _scaled(size: Extent, scale: float) -> Extent:
-    """The float32 product, rounded down, as a fraction that agrees with it over the whole range."""
+def scale_type(node: Node) -> Any:
+    """PyTorch's scales are float64, and so is their product with a size."""
+    scales = node.optional(2)
+    return np.float64 if scales is not None and scales.dtype == "float64" else np.float32
+
+
+def _scaled(size: Extent, scale: float, real: Any) -> Extent:
+    """The `real` product, rounded down, as a fraction that agrees with it over the whole range."""
     ratio, (low, high) = Fraction(scale).limit_denominator(_MAX_DENOMINATOR), sizes.bounds(size)
     limits.check_table("Resize", high - low)
     every = np.arange(max(low, 0), high + 1)
-    products = (every.astype(np.float32) * np.float32(scale)).astype(np.int64)
+    products = (every.astype(real) * real(scale)).astype(np.int64)
     if low == high:
         return int(products[0])
     if (products != every * ratio.numerator // ratio.denominator).any():
@@ -91,6 +100,13 @@ def _quotient(a: Any, b: Any) -> Any:
 def _source(axis: _Axis, transform: str, position: Any) -> Any:
     at, size, resized = position.astype("float32"), _float(axis.size), _float(axis.resized)
     scale = _quotient(resized, size) if axis.scale is None else tirx.const(axis.scale, "float32")
+    if transform in TORCH_OFFSETS:
+        step = (
+            _quotient(size, resized)
+            if axis.scale is None
+            else tirx.const(1 / axis.scale, "float32")
+        )
+        return (at + TORCH_OFFSETS[transform]) * step
     match transform:
         case "asymmetric":
             return _quotient(at, scale)

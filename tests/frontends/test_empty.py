@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, parser
 
 import flashmem_tvm as flashmem
 from flashmem_tvm.frontends import load_model
@@ -105,3 +105,22 @@ def test_any_and_all_of_nothing(op, expected):
     inputs = {"x": np.zeros((2, 0), bool)}
     model = make_model([node(op, ["x", "one"], ["y"], keepdims=0)], inputs, {"one": ints(1)})
     assert_close(run_on_host(load_model(model), inputs), {"y": expected(inputs["x"], axis=1)})
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        """last, steps = Loop(zero, , x) <body = step (int64 i, bool on, float[3] a)
+            => (bool on2, float[3] b, float[3] c) { on2 = Identity(on) b = Neg(a) c = Exp(a) }>""",
+        """last, steps = Scan(x, none) <num_scan_inputs = 1, body = step (float[3] a, float[3] row)
+            => (float[3] b, float[3] c) { b = Add(a, row) c = Exp(a) }>""",
+    ],
+    ids=["Loop", "Scan"],
+)
+def test_a_loop_of_no_steps_stacks_nothing(loop, tmp_path):
+    model = parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17]>
+        idle (float[3] x, float[0, 3] none) => (float[3] last, float[0, 3] steps)
+        <int64 zero = {{0}}> {{ {loop} }}""")
+    actual = run_on_device(model, {"x": floats(3)}, tmp_path)
+    assert_close(actual, {"last": floats(3), "steps": floats(0, 3)})

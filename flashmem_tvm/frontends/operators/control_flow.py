@@ -39,7 +39,7 @@ def _if(node: Node) -> Sequence[Value]:
 
 
 class _Undecided(Exception):
-    """Unrolling has met a condition that only a run can decide."""
+    """Unrolling has met a condition that only a run can decide, or has no step to give shapes."""
 
 
 def _either(
@@ -88,7 +88,7 @@ def _loop(node: Node) -> Sequence[Value]:
             state, scanned = results[: len(state)], results[len(state) :]
             collected.append(scanned)
         if not collected and node.output_count > len(state):
-            raise Unsupported("a result with no elements (the loop never runs) is not supported")
+            raise _Undecided
         return [*state, *(b.stack(steps, 0) for steps in zip(*collected, strict=True))]
 
     return _either(count, rolled, unrolled)
@@ -111,6 +111,8 @@ def _scan(node: Node) -> Sequence[Value]:
     def body(step: Extent, state: Sequence[Tensor]) -> tuple[Extent, Sequence[Tensor]]:
         slices = [
             b.select(x, axes[i], steps - 1 - step if setting("scan_input_directions", i) else step)
+            if steps != 0
+            else b.full(x.shape[: axes[i]] + x.shape[axes[i] + 1 :], 0, x.dtype)
             for i, x in enumerate(scanned)
         ]
         return 1, node.attrs["body"](*state, *slices)
@@ -127,6 +129,8 @@ def _scan(node: Node) -> Sequence[Value]:
 
     def unrolled() -> Sequence[Value]:
         limits.check_unrolling("Scan", steps)
+        if steps == 0 and node.output_count > carried:
+            raise _Undecided
         state: Sequence[Tensor] = first
         collected = []
         for step in range(steps):

@@ -65,7 +65,8 @@ node-tests: test-tools
 
 explore: test-tools
 	FLASHMEM_EXAMPLES=500 $(BIN)/pytest tests/compiler/test_random_graphs.py \
-	  tests/frontends/test_folding.py tests/frontends/test_torch_operators.py
+	  tests/frontends/test_folding.py tests/frontends/test_torch_operators.py \
+	  tests/frontends/test_tflite_operators.py
 
 fuzz: test-tools
 	FLASHMEM_FUZZ_SECONDS=1200 $(BIN)/pytest tests/runtime/test_native.py -s -k fuzzing

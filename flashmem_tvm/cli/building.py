@@ -20,6 +20,7 @@ def compile(
     value: flags.Values = None,
     max_extent: flags.MaxExtent = None,
     max_length: flags.MaxLength = None,
+    signature: flags.Signatures = None,
     weights: flags.Weights = "source",
     activations: flags.Activations = "fp32",
     arithmetic: flags.Arithmetic = "fp32",
@@ -44,6 +45,7 @@ def compile(
             values=values,
             max_extent=max_extent,
             max_length=max_length,
+            signature=signature,
             weights=weights,
             activations=activations,
             arithmetic=arithmetic,
@@ -64,6 +66,8 @@ def compile(
             f"Wrote {output}: {format_size(info.weight_bytes)} of weights, "
             f"which run in {format_size(info.min_budget_bytes)} or more"
         )
+        if len(info.entries) > 1:
+            print(f"Entries: {', '.join(entry.name for entry in info.entries)}")
         if profile is not None:
             print(planning.describe_plan(output))
 
@@ -78,6 +82,7 @@ def tune(
     value: flags.Values = None,
     max_extent: flags.MaxExtent = None,
     max_length: flags.MaxLength = None,
+    signature: flags.Signatures = None,
     weights: flags.Weights = "source",
     activations: flags.Activations = "fp32",
     arithmetic: flags.Arithmetic = "fp32",
@@ -112,7 +117,13 @@ def tune(
     options = Options.parse(weights, storage, target, page_size, activations, arithmetic)
     with progress_bars() as progress:
         entries = load_entries(
-            model, shapes, None, max_length, values=values, max_extent=max_extent
+            model,
+            shapes,
+            None,
+            max_length,
+            values=values,
+            max_extent=max_extent,
+            signature=signature,
         )
         graphs = list(entries.values())
         report = tuner.tune(

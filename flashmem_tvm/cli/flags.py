@@ -49,6 +49,14 @@ MaxExtent = Annotated[
     int | None,
     Option(metavar="N", help="Bounds a size that depends on values and has no bound of its own."),
 ]
+EntryName = Annotated[
+    str | None,
+    Option("--entry", metavar="NAME", help="The entry point; by default the first that fits."),
+]
+Signatures = Annotated[
+    list[str] | None,
+    Option("--signature", metavar="NAME", help="A TFLite file's signature; by default all."),
+]
 MaxLength = Annotated[
     int | None, Option(metavar="TOKENS", help="Keep an ONNX decoder's cache on the device.")
 ]

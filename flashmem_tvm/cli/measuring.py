@@ -17,6 +17,7 @@ def check(
     against: Annotated[Path, Option(metavar="MODEL", help="The model that it was compiled from.")],
     inputs: flags.SampleInputs = None,
     shape: flags.RunShapes = None,
+    entry: flags.EntryName = None,
     tolerance: Annotated[
         float | None,
         Option(min=0, help="The largest error that passes; by default set by its precision."),
@@ -32,8 +33,8 @@ def check(
     from flashmem_tvm.tools.check import checking
 
     pool = flags.choose_pool(device, tracker, key, toolchain)
-    arrays = flags.given_or_sample_inputs(inputs, shape, package)
-    verdict = checking.check(package, against, arrays, pool, budget, tolerance)
+    arrays = flags.given_or_sample_inputs(inputs, shape, package, entry)
+    verdict = checking.check(package, against, arrays, pool, budget, tolerance, entry)
     note_fallback(device, verdict.device)
     if as_json:
         print_json(vars(verdict) | {"device": verdict.device.name})

@@ -41,10 +41,6 @@ PlannedBudget = Annotated[
 GoalName = Annotated[
     str, Option("--goal", metavar="cold|repeated", help="A first run, or each run after it.")
 ]
-EntryName = Annotated[
-    str | None,
-    Option("--entry", metavar="NAME", help="The entry point; by default the first that fits."),
-]
 
 
 def profile(
@@ -97,7 +93,7 @@ def plan(
     pin: Annotated[
         list[str] | None, Option(metavar="NAME", help="A weight that must stay; * is a wildcard.")
     ] = None,
-    entry: EntryName = None,
+    entry: flags.EntryName = None,
     inputs: Annotated[
         Path | None, Option(metavar="IN.npz", help="Plan for the shapes and values of these.")
     ] = None,
@@ -176,7 +172,7 @@ def report(
         str | None, Option(metavar="SIZE", help="By default the one that PKG was planned for.")
     ] = None,
     goal: GoalName = "cold",
-    entry: EntryName = None,
+    entry: flags.EntryName = None,
     read_rate: flags.ReadRate = None,
     run: Annotated[
         bool, Option("--run", help="Draw a real run on a device, and not a simulated one.")

@@ -53,6 +53,7 @@ def run(
     package: flags.Package,
     inputs: Annotated[Path, Option(metavar="IN.npz", help="The inputs, by the model's names.")],
     outputs: Annotated[Path | None, Option(metavar="OUT.npz", help="Where the outputs go.")] = None,
+    entry: flags.EntryName = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="How many times to run.")] = 1,
@@ -74,16 +75,16 @@ def run(
                 results = None  # The last run's arrays must not add to this run's memory.
                 start = time.perf_counter()
                 if trace is not None and number == repeat - 1:
-                    results, spans = model.run_traced(arrays)
+                    results, spans = model.run_traced(arrays, entry=entry)
                 else:
-                    results = model.run(arrays)
+                    results = model.run(arrays, entry=entry)
                 ms = model.stats.last_run_ms if tracker else (time.perf_counter() - start) * 1e3
                 runs.append({"ms": ms, "bytes_read": model.stats.bytes_read})
         name, stats = model.device_name, model.stats
     if outputs is not None:
         npz.write(outputs, results or {})
     if trace is not None:
-        write_trace(trace, package, model, arrays, spans)
+        write_trace(trace, package, model, arrays, spans, entry)
     if as_json:
         print_json(
             {"device": name, "peak_bytes": stats.peak_bytes, "load_ms": stats.load_ms, "runs": runs}

@@ -12,8 +12,12 @@ from flashmem_tvm.compiler.packaging import Compiled, PackageBuilder
 from flashmem_tvm.compiler.stages import lower
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph, load_model
+from flashmem_tvm.frontends.inputs import Inputs
+from flashmem_tvm.frontends.model_file import model_format
 from flashmem_tvm.frontends.shapes import Given, checked_shape, size_text
+from flashmem_tvm.frontends.tflite_format.signatures import import_entries
 from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.notices import notify
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.tuning.records import Records
 
@@ -26,6 +30,7 @@ def compile(
     values: Mapping[str, Any] | None = None,
     max_extent: int | None = None,
     max_length: int | None = None,
+    signature: str | Sequence[str] | None = None,
     example_inputs: Any = None,
     weights: str = "source",
     activations: str = "fp32",
@@ -44,7 +49,8 @@ def compile(
     `shapes` gives a number or a `range` for each input size that the model leaves open; a list of
     them gives an entry point for each. `values` makes inputs constants. `max_extent` bounds a size
     that depends on values and has no bound of its own. `max_length` keeps an ONNX decoder's cache
-    of that many tokens on the device.
+    of that many tokens on the device. `signature` chooses one or more of a TFLite file's, which
+    otherwise all become entry points.
     `weights` is "source", "fp16", "int8" or "int4". `activations` and `arithmetic` are "fp32" or
     "fp16", and `storage` is "texture" or "buffer". Smaller pages lower the smallest budget; larger
     ones need fewer launches. `tuning` is a folder that `flashmem tune` wrote. `profile` is a file
@@ -69,6 +75,7 @@ def compile(
         max_length,
         values=values,
         max_extent=max_extent,
+        signature=signature,
     )
     if profile is None:
         graphs = load()
@@ -96,12 +103,21 @@ def load_entries(
     *,
     values: Mapping[str, Any] | None = None,
     max_extent: int | None = None,
+    signature: str | Sequence[str] | None = None,
 ) -> dict[str, Graph]:
     """A graph for each entry point, by its name."""
     variants = [shapes] if isinstance(shapes, Mapping) else list(shapes or [{}])
     entries = {_entry_name(each): each for each in variants}
     if len(entries) == 1:
         entries = {"main": variants[0]}
+    chosen = [signature] if isinstance(signature, str) else list(signature or ())
+    if isinstance(model, str | os.PathLike) and model_format(Path(model).absolute()) == "tflite":
+        if example_inputs is None and max_length is None:
+            values = {} if values is None else values
+            given = {name: Inputs(each, values, max_extent) for name, each in entries.items()}
+            return import_entries(Path(model).absolute(), given, chosen)
+    elif chosen:
+        raise Error("only a .tflite file has signatures; compile this model without choosing one")
     return {
         name: load_model(
             model, each, example_inputs, max_length, values=values, max_extent=max_extent
@@ -136,7 +152,13 @@ def compile_graphs(
     settings = None if records is None else records.setting
     builder, entries = PackageBuilder(file, progress), []
     for name, graph in graphs.items():
-        entries.append(lower(graph, options, progress))
+        try:
+            entries.append(lower(graph, options, progress))
+        except Error as error:
+            if not graph.is_optional:
+                raise
+            notify(f"the entry {name!r} is left out, as {error}")
+            continue
         builder.add_entry(name, entries[-1], settings)
     builder.finish()
     return Compiled(entries, settings)

@@ -14,7 +14,7 @@ from flashmem_tvm.frontends.inputs import Inputs
 from flashmem_tvm.frontends.model_file import model_format
 from flashmem_tvm.frontends.onnx_format import import_onnx, import_onnx_file
 from flashmem_tvm.frontends.shapes import Given
-from flashmem_tvm.frontends.tflite_format import import_tflite
+from flashmem_tvm.frontends.tflite_format.signatures import import_tflite
 from flashmem_tvm.ir.graph import Graph
 
 __all__ = ["Graph", "load_model"]

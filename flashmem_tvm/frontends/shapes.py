@@ -27,7 +27,7 @@ class InputShapes(dict[str, Shape]):
         shapes: dict[str, Shape] = {}
         for name, shape in given.items():
             checked = checked_shape(name, shape)
-            _check_fit(name, declared[name], checked)
+            check_fit(name, declared[name], checked)
             own = declared[name] or [None] * len(checked)
             shapes[name] = tuple(
                 self._size(f"{name}[{axis}]", symbol, size, symbols)
@@ -100,11 +100,15 @@ def size_text(size: int | range | str | None) -> str:
     return "?" if size is None else str(size)
 
 
-def _check_fit(name: str, sizes: Declared, shape: Sequence[int | range]) -> None:
-    if sizes is not None and (
-        len(sizes) != len(shape)
-        or any(isinstance(own, int) and own != size for own, size in zip(sizes, shape, strict=True))
-    ):
+def fits(sizes: Declared, shape: Sequence[int | range]) -> bool:
+    return sizes is None or (
+        len(sizes) == len(shape)
+        and all(own == n or not isinstance(own, int) for own, n in zip(sizes, shape, strict=True))
+    )
+
+
+def check_fit(name: str, sizes: Declared, shape: Sequence[int | range]) -> None:
+    if not fits(sizes, shape):
         raise Error(
             f"the shape {_shown(shape)} given for {name!r} does not fit the model's "
             f"{_shown(sizes)}; change only the unknown sizes, or export the model again"

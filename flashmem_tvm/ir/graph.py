@@ -50,7 +50,8 @@ class Graph:
     A branch or a loop's body is a *region*: a graph of its own, inside one of `controls`. The
     outermost graph's `weights` has those of its regions too. `values` are the inputs that the user
     has made constants. `empty_outputs` has the shape of each output that never has elements; `main`
-    returns one element of its type in its place.
+    returns one element of its type in its place. An optional graph is an entry that the user did
+    not ask for, which is left out if it cannot be compiled.
     """
 
     module: tvm.IRModule
@@ -62,6 +63,7 @@ class Graph:
     controls: tuple[Control, ...] = ()
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     empty_outputs: Mapping[str, Shape] = field(default_factory=dict)
+    is_optional: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,31 +19,46 @@ def StoreState(weights: Weights) -> tvm.transform.Pass:
         body = Body(module, weights)
         if not body.state_count:
             return module
-        due, stored = _stores(Body(module, weights)), {}
-        for position, (variable, value) in enumerate(body):
-            body.keep(variable, value)
+        states = body.inputs[-body.state_count :]
+        due, handed_on = _stores(Body(module, weights))
+        old, stored = {}, {}
+        for state in handed_on:
+            old[state] = body.emit_launch(body.add_kernel(_copy(state), "old_state"), [state], ())
+
+        def store(position: int) -> None:
             for state, next_value in due[position]:
                 function = body.add_kernel(_copy(state), "store_state")
-                stored[state] = body.emit_launch(function, [body.current(next_value)], (), state)
-        outputs = body.outputs()
-        outputs[body.next_states()] = [stored[each] for each in body.inputs[-body.state_count :]]
+                source = old.get(next_value, body.current(next_value))
+                stored[state] = body.emit_launch(function, [source], (), state)
+
+        store(-1)
+        for position, (variable, value) in enumerate(body):
+            body.keep(variable, value)
+            store(position)
+        outputs = [old.get(each, each) for each in body.outputs()]
+        outputs[body.next_states()] = [stored.get(each, each) for each in states]
         return body.finish(outputs)
 
     return store_state
 
 
-def _stores(body: Body) -> dict[int, list[tuple[ir.Var, ir.Var]]]:
-    """By binding, the states that can be given their next value after it."""
+def _stores(body: Body) -> tuple[dict[int, list[tuple[ir.Var, ir.Var]]], list[ir.Var]]:
+    """By binding, the states that can be given their next value after it; -1 is before all.
+
+    Also the states whose old value is itself an output or another's next value.
+    """
     made: dict[ir.Var, int] = {}
     read: dict[ir.Var, int] = {}
     for position, (variable, value) in enumerate(body):
         made[variable] = position
         read |= dict.fromkeys(body.reads(value), position)
-    due = defaultdict(list)
-    states, next_values = body.inputs[-body.state_count :], body.outputs()[body.next_states()]
-    for state, next_value in zip(states, next_values, strict=True):
-        due[max(made[next_value], read.get(state, 0))].append((state, next_value))
-    return due
+    due, outputs = defaultdict(list), body.outputs()
+    states, wanted = body.inputs[-body.state_count :], set(outputs[: body.next_states().start])
+    for state, next_value in zip(states, outputs[body.next_states()], strict=True):
+        if not next_value.same_as(state):
+            due[max(made.get(next_value, -1), read.get(state, -1))].append((state, next_value))
+            wanted.add(next_value)
+    return due, [each for each in states if each in wanted]
 
 
 def _copy(state: ir.Var) -> Kernel:

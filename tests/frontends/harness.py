@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -88,19 +88,30 @@ def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndar
     return dict(zip(names, session.run(names, dict(inputs)), strict=True))
 
 
-def run_on_host(graph: Graph, inputs: Arrays) -> dict[str, np.ndarray]:
+def on_host(graph: Graph) -> Callable[[Arrays], dict[str, np.ndarray]]:
     """Through LLVM, which compiles ten times faster than PoCL, and tests the front end alone."""
     module = Legalize()(relax.transform.DecomposeOpsForInference()(graph.module))
     target = tvm.target.Target({"kind": "llvm", "opt-level": 0})
     machine = relax.VirtualMachine(relax.build(module, target), tvm.cpu())
-    weights = graph.module["main"].params[len(graph.input_names) :]
-    arrays = [inputs[name] for name in graph.input_names]
-    arrays += [graph.weights[parameter.name].read() for parameter in weights]
-    results = machine["main"](*(tvm.runtime.tensor(np.array(x, order="C")) for x in arrays))
-    outputs = {name: x.numpy() for name, x in zip(graph.output_names, results, strict=True)}
-    return outputs | {
-        name: np.empty(shape, outputs[name].dtype) for name, shape in graph.empty_outputs.items()
-    }
+    parameters, count = graph.module["main"].params, int(graph.module["main"].attrs["num_input"])
+    kinds = [parameter.ty for parameter in parameters[len(graph.input_names) : count]]
+    state = [np.zeros(list(map(int, kind.shape.values)), str(kind.dtype)) for kind in kinds]
+
+    def run(inputs: Arrays) -> dict[str, np.ndarray]:
+        arrays = [*(inputs[name] for name in graph.input_names), *state]
+        arrays += [graph.weights[parameter.name].read() for parameter in parameters[count:]]
+        results = machine["main"](*(tvm.runtime.tensor(np.array(x, order="C")) for x in arrays))
+        results = [x.numpy() for x in results]
+        state[:] = results[len(graph.output_names) :][: len(state)]
+        outputs = dict(zip(graph.output_names, results, strict=False))
+        empty = graph.empty_outputs.items()
+        return outputs | {name: np.empty(shape, outputs[name].dtype) for name, shape in empty}
+
+    return run
+
+
+def run_on_host(graph: Graph, inputs: Arrays) -> dict[str, np.ndarray]:
+    return on_host(graph)(inputs)
 
 
 def run_on_constants(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndarray]:

@@ -27,7 +27,7 @@ from onnx.backend.test.case.test_case import TestCase
 
 import flashmem_tvm as flashmem
 from flashmem_tvm.frontends.operators import CONVERTERS
-from flashmem_tvm.frontends.tflite_format.call import TRANSLATORS
+from tests.frontends import tflite_table
 from tests.frontends.node_cases import PINNED, Outcome, judge, load_cases, pinned_names
 
 _DIED = Outcome("crashed", ("the process died",))
@@ -66,10 +66,7 @@ An operator's cases include those that ONNX expands into the operator's function
 
 {contributed}.
 
-## TFLite
-
-{tflite}.
-
+{tflite}
 ## PyTorch
 
 Any operator that `torch.onnx.export` lowers to the ONNX operators above.
@@ -161,7 +158,7 @@ def _page(cases: Sequence[TestCase], outcomes: Mapping[str, Outcome]) -> str:
         device=flashmem.devices()[0].name,
         rows="\n".join(rows),
         contributed=", ".join(sorted(contributed)),
-        tflite=", ".join(f"`{name}`" for name in sorted(TRANSLATORS)),
+        tflite=tflite_table.section(),
         **{verdict: totals[verdict] for verdict in ("passed", "refused", "wrong", "crashed")},
     )
 

@@ -2,164 +2,105 @@
 
 import contextlib
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import OpResolverType
 
 from flashmem_tvm import Error
 from flashmem_tvm.frontends import load_model
 from flashmem_tvm.frontends.tflite_format.call import TRANSLATORS
 from flashmem_tvm.tools.check.reference import run_reference
+from tests.frontends import tflite_table
 from tests.frontends.harness import assert_close, floats, run_on_device, run_on_host
-from tests.frontends.tflite_writer import Writer
+from tests.frontends.tflite_samples import SAMPLERS
+from tests.frontends.tflite_writer import Writer, litert
 
 X = floats(1, 6, 8, 4)
-SAME, VALID, RELU6 = 0, 1, 3
 STRIDES = {"strideH": 2, "strideW": 3}
-WINDOW = {"filterHeight": 3, "filterWidth": 2, **STRIDES}
 
 
 def run_litert(path, x):
-    """With the plain kernels, which need no shapes on intermediate tensors."""
-    plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    interpreter = Interpreter(str(path), experimental_op_resolver_type=plain)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
-    interpreter.invoke()
-    return {y["name"]: interpreter.get_tensor(y["index"]) for y in interpreter.get_output_details()}
+    return litert(path)({"t0": x})
 
 
-def case(name, *operands, x=X, results=("float32",), options="", **fields):
-    """An operand is "x" for the input, and otherwise a constant."""
-    return pytest.param(name, operands or ("x",), x, results, options, fields, id=name)
+def assert_matches_litert(w, output, x, folder, tolerance=1e-5):
+    path = w.save(folder / "model.tflite", [output])
+    graph = load_model(path)
+    assert_close(run_on_host(graph, {"t0": x}), run_litert(path, x), tolerance)
+    return graph
 
 
-CASES = [
-    *map(case, ["ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "HARD_SWISH", "LOG_SOFTMAX", "NEG"]),
-    *map(case, ["LOGISTIC", "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "ROUND", "SIGN"]),
-    *map(case, ["SIN", "SQUARE", "TANH", "ZEROS_LIKE"]),
-    *(case(name, x=np.abs(X)) for name in ("LOG", "SQRT", "RSQRT")),
-    *(case(name, "x", floats(4)) for name in ("DIV", "MUL", "SUB", "MAXIMUM", "MINIMUM", "PRELU")),
-    *(
-        case(name, "x", floats(4).round(), x=X.round(), results=["bool"])
-        for name in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
-    ),
-    *(
-        case(name, "x", [3, -3], x=np.array([[-7], [7]], np.int32), results=["int32"])
-        for name in ("FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR")
-    ),
-    *(
-        case(name, "x", floats(4) > 0, x=X > 0, results=["bool"])
-        for name in ("LOGICAL_AND", "LOGICAL_OR")
-    ),
-    *(
-        case(name, "x", [1, -2], options="Reducer", keepDims=name == "SUM")
-        for name in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
-    ),
-    *(
-        case(name, "x", [3], x=X > 0, results=["bool"], options="Reducer")
-        for name in ("REDUCE_ANY", "REDUCE_ALL")
-    ),
-    case("LOGICAL_NOT", x=X > 0, results=["bool"]),
-    case("ADD", "x", floats(8, 1), options="Add", fusedActivationFunction=RELU6),
-    case("ADD_N", "x", "x", floats(*X.shape)),
-    case("POW", "x", floats(4), x=np.abs(X)),
-    case("SQUARED_DIFFERENCE", "x", floats(4)),
-    case("LEAKY_RELU", options="LeakyRelu", alpha=0.3),
-    case("GELU", options="Gelu", approximate=True),
-    case("CAST", x=X * 9, results=["int32"]),
-    case("SOFTMAX", options="Softmax", beta=0.5),
-    case("L2_NORMALIZATION", options="L2Norm"),
-    case("SELECT", np.array([True, False, True]), "x", floats(3, 3, seed=1), x=floats(3, 3)),
-    case("SELECT_V2", floats(4) > 0, "x", floats(8, 1)),
-    case("ARG_MAX", "x", [2], results=["int32"], options="ArgMax", outputType=2),
-    case("ARG_MIN", "x", [-1], results=["int64"], options="ArgMin", outputType=4),
-    case("CUMSUM", "x", 2, options="Cumsum", exclusive=True, reverse=True),
-    case("TOPK_V2", "x", 2, results=["float32", "int32"]),
-    case("FULLY_CONNECTED", "x", floats(5, 32), floats(5), options="FullyConnected"),
-    case("BATCH_MATMUL", "x", floats(6, 3, 8), options="BatchMatMul", adjX=True, adjY=True),
-    case("CONV_2D", "x", floats(6, 3, 2, 2), floats(6), options="Conv2D", padding=SAME, **STRIDES),
-    case(
-        "DEPTHWISE_CONV_2D",
-        *("x", floats(1, 2, 3, 8), floats(8)),
-        options="DepthwiseConv2D",
-        padding=VALID,
-        depthMultiplier=2,
-        dilationHFactor=2,
-        **STRIDES,
-    ),
-    case(
-        "TRANSPOSE_CONV",
-        [1, 12, 24, 3],
-        floats(3, 3, 2, 4),
-        "x",
-        options="TransposeConv",
-        **STRIDES,
-    ),
-    case("AVERAGE_POOL_2D", options="Pool2D", padding=SAME, **WINDOW),
-    case("MAX_POOL_2D", options="Pool2D", padding=SAME, **WINDOW),
-    *(
-        case(name, "x", [9, 5], options=options, **flags)
-        for name, options in (
-            ("RESIZE_BILINEAR", "ResizeBilinear"),
-            ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor"),
-        )
-        for flags in ({}, {"alignCorners": True}, {"halfPixelCenters": True})
-    ),
-    case("DEPTH_TO_SPACE", x=floats(1, 2, 3, 8), options="DepthToSpace", blockSize=2),
-    case("SPACE_TO_DEPTH", options="SpaceToDepth", blockSize=2),
-    case("SHAPE", results=["int32"], options="Shape", outType=2),
-    case("RANK", results=["int32"]),
-    case("RANGE", 2, 11, 4, results=["int32"]),
-    case("RESHAPE", "x", [3, -1]),
-    case("SQUEEZE", options="Squeeze", squeezeDims=[0]),
-    case("EXPAND_DIMS", "x", -2),
-    case("TRANSPOSE", "x", [3, 1, 0, 2]),
-    case("TILE", "x", [2, 1, 1, 3]),
-    case("BROADCAST_TO", "x", [2, 6, 8, 4]),
-    case("FILL", [2, 3], "x", x=np.array(1.5, np.float32)),
-    case("CONCATENATION", "x", floats(1, 6, 3, 4), options="Concatenation", axis=-2),
-    case("PACK", "x", floats(*X.shape, seed=1), options="Pack", axis=-2, valuesCount=2),
-    case("UNPACK", results=["float32"] * 4, options="Unpack", axis=3, num=4),
-    case("SPLIT", 2, "x", results=["float32"] * 2, options="Split", numSplits=2),
-    case("SPLIT_V", "x", [-1, 2], 1, results=["float32"] * 2, options="SplitV", numSplits=2),
-    case("SLICE", "x", [0, 1, 2, 0], [1, -1, 3, 2]),
-    case(
-        "STRIDED_SLICE",
-        *("x", [0, 0, -2, 0], [0, 0, 0, 0], [1, 1, 1, -2]),
-        options="StridedSlice",
-        ellipsisMask=1,
-        newAxisMask=2,
-        shrinkAxisMask=4,
-        beginMask=8,
-        endMask=8,
-    ),
-    case("REVERSE_V2", "x", [1]),
-    case("PAD", "x", [[0, 0], [1, 2], [0, 1], [3, 0]]),
-    case("PADV2", "x", [[0, 0], [1, 2], [0, 1], [3, 0]], floats(1)),
-    case("MIRROR_PAD", "x", [[0, 0], [1, 2], [2, 1], [0, 0]], options="MirrorPad", mode=1),
-    case("GATHER", "x", [[4, 1, 1]], options="Gather", axis=2),
-    case("GATHER_ND", "x", [[0, 5], [0, 2]]),
-    case("EMBEDDING_LOOKUP", "x", floats(9, 4), x=np.array([7, 0, 2], np.int32)),
-]
-
-
-@pytest.mark.parametrize(("name", "operands", "x", "results", "options", "fields"), CASES)
-def test_operator_matches_litert(name, operands, x, results, options, fields, tmp_path):
-    w = Writer()
-    source, outputs = w.input(x), [w.tensor(dtype) for dtype in results]
-    inputs = [source if isinstance(each, str) else w.constant(each) for each in operands]
-    w.apply(name, inputs, outputs, options, **fields)
-    path = w.save(tmp_path / "model.tflite", outputs)
-    assert_close(run_on_host(load_model(path), {"t0": x}), run_litert(path, x))
-
-
-def test_every_builtin_operator_that_we_translate_has_a_test():
-    tested_below = {"QUANTIZE", "DEQUANTIZE", "DENSIFY"}
+def test_every_operator_that_we_translate_has_a_test():
     builtin = {name for name in TRANSLATORS if hasattr(schema.BuiltinOperator, name)}
-    assert builtin - {each.id for each in CASES} == tested_below
+    assert builtin - set(SAMPLERS) == {"DENSIFY"}
+
+
+def test_the_operator_page_is_current():
+    page = Path(__file__).parents[2].joinpath("docs/operators.md").read_text()
+    assert tflite_table.section() in page, "run python -m tests.frontends.tflite_table"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("flags", [{}, {"alignCorners": True}, {"halfPixelCenters": True}])
+def test_nearest_resize_takes_litert_s_pixel_where_rounding_decides(dtype, flags, tmp_path):
+    w, x = Writer(), np.arange(26 * 2, dtype=dtype).reshape(1, 26, 2, 1)
+    outputs, source = [w.tensor(dtype) for _ in range(4)], w.input(x)
+    for y, size in zip(outputs, ([22, 82], [64, 41], [23, 83], [11, 47]), strict=True):
+        operands = [source, w.constant(size)]
+        w.apply("RESIZE_NEAREST_NEIGHBOR", operands, [y], "ResizeNearestNeighbor", **flags)
+    path, inputs = w.save(tmp_path / "model.tflite", outputs), {f"t{source}": x}
+    assert_close(run_on_host(load_model(path), inputs), litert(path)(inputs), 0)
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", -5), ("uint8", 128)])
+def test_ties_fall_as_in_litert_s_default_kernels(dtype, zero, tmp_path):
+    w, x = Writer(), (np.arange(48) ** 2 % 97 - 48 + zero).astype(dtype).reshape(1, 4, 4, 3)
+    source = w.input(x, scale=0.3, zero=zero)
+
+    def result(scale, *sizes):
+        return [w.tensor(dtype, (1, *sizes, 3), scale=scale, zero=zero)]
+
+    window = {"filterHeight": 2, "filterWidth": 2, "strideH": 1, "strideW": 1}
+    other = w.constant(x[:, ::-1].copy() + 1, scale=0.3, zero=zero)
+    outputs = [
+        w.apply("AVERAGE_POOL_2D", [source], result(0.3, 4, 4), "Pool2D", **window),
+        w.apply("QUANTIZE", [source], result(0.6, 4, 4)),
+        w.apply("ADD", [source, other], result(0.6, 4, 4), "Add"),
+        w.apply("SUB", [source, other], result(0.6, 4, 4), "Sub"),
+        w.apply(
+            "RESIZE_BILINEAR", [source, w.constant([8, 8])], result(0.3, 8, 8), "ResizeBilinear"
+        ),
+    ]
+    path = w.save(tmp_path / "model.tflite", outputs)
+    expected = litert(path, OpResolverType.AUTO)({"t0": x})
+    assert_close(run_on_host(load_model(path), {"t0": x}), expected)
+
+
+@pytest.mark.parametrize("scale", [0, 0.25])
+def test_sums_and_casts_of_plain_integers_ignore_a_scale(scale, tmp_path):
+    w, x = Writer(), np.int32([-7, 0, 300])
+    operands = [w.input(x, scale=scale), w.constant([1, 2, 3], scale=scale)]
+    total = w.apply("ADD", operands, [w.tensor("int32", scale=scale * 8)], "Add")
+    assert_matches_litert(w, w.apply("CAST", [total]), x, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int2"])
+def test_weights_quantised_in_blocks_stay_compressed(dtype, tmp_path):
+    w, x, per_byte = Writer(), np.int32([5, 0, 9]), 8 // int(dtype[-1])
+    rows = w.input(x)
+    table = w.constant(np.random.default_rng(0).integers(0, 256, 10 * 64 // per_byte, np.uint8))
+    blocks = schema.BlockwiseQuantizationT()
+    blocks.scales = w.constant(floats(10, 2).astype(np.float16))
+    blocks.zeroPoints, blocks.blockSize = -1, 32
+    record = w.tensors[table]
+    record.shape, record.type = [10, 64], getattr(schema.TensorType, dtype.upper())
+    record.quantization = schema.QuantizationParametersT()
+    record.quantization.detailsType, record.quantization.details = 2, blocks
+    graph = assert_matches_litert(w, w.apply("EMBEDDING_LOOKUP", [rows, table]), x, tmp_path)
+    assert [weight.codes.bits for weight in graph.weights.values()] == [4]
 
 
 def classifier(path):

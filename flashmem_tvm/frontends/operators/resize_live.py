@@ -91,7 +91,7 @@ def _float(size: Extent) -> Any:
     return as_dimension(size).astype("float32")
 
 
-def _quotient(a: Any, b: Any) -> Any:
+def quotient(a: Any, b: Any) -> Any:
     """Corrected by its remainder: a GPU's division is loose, and ties must fall as on a CPU."""
     rough = a / b
     return rough + tirx.call_intrin("float32", "tirx.fma", -rough, b, a) / b
@@ -99,22 +99,20 @@ def _quotient(a: Any, b: Any) -> Any:
 
 def _source(axis: _Axis, transform: str, position: Any) -> Any:
     at, size, resized = position.astype("float32"), _float(axis.size), _float(axis.resized)
-    scale = _quotient(resized, size) if axis.scale is None else tirx.const(axis.scale, "float32")
+    scale = quotient(resized, size) if axis.scale is None else tirx.const(axis.scale, "float32")
     if transform in TORCH_OFFSETS:
         step = (
-            _quotient(size, resized)
-            if axis.scale is None
-            else tirx.const(1 / axis.scale, "float32")
+            quotient(size, resized) if axis.scale is None else tirx.const(1 / axis.scale, "float32")
         )
         return (at + TORCH_OFFSETS[transform]) * step
     match transform:
         case "asymmetric":
-            return _quotient(at, scale)
+            return quotient(at, scale)
         case "tf_half_pixel_for_nn":
-            return _quotient(at + 0.5, scale)
+            return quotient(at + 0.5, scale)
         case "align_corners":
-            return _quotient(at * (size - 1), _float(sizes.maximum(axis.resized - 1, 1)))
-    centred = _quotient(at + 0.5, scale) - 0.5
+            return quotient(at * (size - 1), _float(sizes.maximum(axis.resized - 1, 1)))
+    centred = quotient(at + 0.5, scale) - 0.5
     if transform == "half_pixel_symmetric":
         return size / 2 * (1 - resized / (scale * size)) + centred
     if transform == "pytorch_half_pixel":

@@ -1,10 +1,14 @@
 """TFLite's elementwise operators, reductions and matrix products."""
 
+import functools
+import math
+
+import numpy as np
 from tvm import relax
 
 from flashmem_tvm.frontends.operators.linear import transposed_matrices
 from flashmem_tvm.frontends.operators.node import from_front
-from flashmem_tvm.frontends.tensor import Tensor, compute_type, require_device_type
+from flashmem_tvm.frontends.tensor import Tensor, Unsupported, compute_type, require_device_type
 from flashmem_tvm.frontends.tflite_format.call import Call, translates
 
 op = relax.op
@@ -28,7 +32,6 @@ _AS_IN_ONNX = {
     "LESS_EQUAL": "LessOrEqual",
     "LOG": "Log",
     "LOG_SOFTMAX": "LogSoftmax",
-    "LOGICAL_AND": "And",
     "LOGICAL_NOT": "Not",
     "LOGICAL_OR": "Or",
     "LOGISTIC": "Sigmoid",
@@ -45,6 +48,10 @@ _AS_IN_ONNX = {
     "SIGN": "Sign",
     "SIN": "Sin",
     "SQRT": "Sqrt",
+    "STABLEHLO_ADD": "Add",
+    "STABLEHLO_MAXIMUM": "Max",
+    "STABLEHLO_MINIMUM": "Min",
+    "STABLEHLO_MULTIPLY": "Mul",
     "SUB": "Sub",
     "TANH": "Tanh",
 }
@@ -74,6 +81,68 @@ def _change_of_storage(call: Call) -> Tensor:
 def _cast(call: Call) -> Tensor:
     require_device_type(compute_type(call.result_type))
     return call.builder.convert(call[0], call.result_type)
+
+
+@translates("BITCAST")
+def _bitcast(call: Call) -> Tensor:
+    """Little-endian. A wider type takes in the last axis, and a narrower one adds an axis."""
+    b, x, dtype = call.builder, call[0], call.result_type
+    if "int" not in x.dtype or "int" not in dtype:
+        raise Unsupported(f"{x.dtype} to {dtype} is not supported, only integers")
+    old, new = (np.iinfo(each).bits for each in (x.dtype, dtype))
+    if old == new:
+        return b.cast(x, dtype)
+    wide, x = f"uint{max(old, new)}", b.cast(x, f"uint{old}")
+    shifts = Tensor.from_array(np.arange(0, max(old, new), min(old, new)), wide)
+    if old > new:
+        parts = call.onnx("BitShift", b.reshape(x, (*x.shape, 1)), shifts, direction="RIGHT")
+        return b.cast(parts, dtype)
+    parts = call.onnx("BitShift", b.cast(x, wide), shifts, direction="LEFT")
+    bytes_ = (b.select(parts, x.rank - 1, at) for at in range(shifts.size))
+    return b.cast(functools.reduce(b.add, bytes_), dtype)
+
+
+@translates("RIGHT_SHIFT")
+def _right_shift(call: Call) -> Tensor:
+    b, last_bit = call.builder, np.iinfo(call[0].dtype).bits - 1
+    return b.map("shift", lambda x, count: x >> count, call[0], b.clip(call[1], 0, last_bit))
+
+
+@translates("LOGICAL_AND")
+def _logical_and(call: Call) -> Tensor:
+    """A constant False decides it, which shows when a loop's counter has ended the loop."""
+    if any(x.is_small and not x.array().any() for x in call.tensors):
+        shape = call.builder.broadcast_shapes(*(x.shape for x in call.tensors))
+        return call.builder.full(shape, False)
+    return call.onnx("And", *call.tensors)
+
+
+@translates("ATAN2")
+def _atan2(call: Call) -> Tensor:
+    """From the arc tangent of the smaller over the larger. 1 / x tells -0 from 0."""
+    b, (y, x) = call.builder, call.tensors
+    rise, run = b.apply(op.abs, y), b.apply(op.abs, x)
+    slope = b.divide(b.apply(op.minimum, rise, run), b.apply(op.maximum, rise, run))
+    level = b.cast(b.apply(op.greater, rise, 0), "float32")
+    angle = b.apply(op.atan, b.apply(op.where, b.apply(op.equal, rise, run), level, slope))
+    steep = b.apply(op.greater, rise, run)
+    left, down = (b.apply(op.less, b.add(v, b.divide(1, v)), 0) for v in (x, y))
+    for is_mirrored, turn in ((steep, math.pi / 2), (left, math.pi), (down, 0)):
+        angle = b.apply(op.where, is_mirrored, b.subtract(turn, angle), angle)
+    return angle
+
+
+@translates("FAKE_QUANT")
+def _fake_quant(call: Call) -> Tensor:
+    """The range is moved so that 0 is one of the levels."""
+    b, low, high = call.builder, np.float32(call.option("Min")), np.float32(call.option("Max"))
+    first, last = int(call.option("NarrowRange")), (1 << call.option("NumBits")) - 1
+    scale = (high - low) / np.float32(last - first)
+    zero = int(np.clip(np.floor(first - low / scale + 0.5), first, last))
+    low, high = (first - zero) * scale, (last - zero) * scale
+    shifted = b.subtract(b.clip(call[0], float(low), float(high)), float(low))
+    levels = b.apply(op.floor, b.add(b.multiply(shifted, float(1 / scale)), 0.5))
+    return b.add(b.multiply(levels, float(scale)), float(low))
 
 
 @translates(*_CLIPS)

@@ -1,13 +1,13 @@
-"""Reads the main subgraph of a TFLite file into plain records, with its weights left on disk."""
+"""Reads a TFLite file into records, with its weights left on disk."""
 
 import math
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -15,89 +15,102 @@ import numpy as np
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import limits
 from flashmem_tvm.frontends.mapped import mapped_weight
+from flashmem_tvm.frontends.tflite_format.records import (
+    ModelRecord,
+    OperatorRecord,
+    Quantisation,
+    Signature,
+    Subgraph,
+    TensorRecord,
+)
 from flashmem_tvm.frontends.tflite_format.sparse import dense_weight
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.support.extras import require
 
-_NUMERIC = ("float", "bfloat", "int", "uint", "bool")
+T = TypeVar("T")
+_NUMERIC = ("float16", "float32", "float64", "bfloat", "int", "uint", "bool")
+_PACKED = ("int4", "uint4", "int2")
 _BUFFER_DATA_SLOT = 4
-
-
-@dataclass(frozen=True)
-class Quantisation:
-    """value = (code - zero) * scale, with one scale or one for each position along `axis`."""
-
-    scale: np.ndarray
-    zero: np.ndarray
-    axis: int
-
-
-@dataclass(frozen=True)
-class TensorRecord:
-    """`open_shape` is `shape` with None for each size that the model lets its user change."""
-
-    name: str
-    shape: tuple[int, ...]
-    open_shape: tuple[int | None, ...]
-    dtype: str
-    quantisation: Quantisation | None
-    weight: Weight | None
-
-
-@dataclass(frozen=True)
-class OperatorRecord:
-    """`inputs` and `outputs` index the tensors, with -1 for an absent one."""
-
-    name: str
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    options: dict[str, Any]
-    custom_options: bytes
-
-
-@dataclass(frozen=True)
-class ModelRecord:
-    """Inputs and outputs have the names of the model's signature, or else of their tensors."""
-
-    tensors: list[TensorRecord]
-    operators: list[OperatorRecord]
-    inputs: dict[str, int]
-    outputs: dict[str, int]
+# The schema has gained these since the `tflite` package was last generated from it.
+_NEWER_TYPES = {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
+_NEWER_OPERATORS = {209: "STABLEHLO_CASE"}
+_BLOCKWISE, _BLOCKWISE_SLOTS = 2, (4, 6, 8, 10)
+_CALLEES = ("Then", "Else", "Cond", "Body", "Init", "Decomposition")
 
 
 def read_model(path: Path) -> ModelRecord:
     schema = require("tflite", "tflite")
     with path.open("rb") as file, _damage_reported(path):
         model = schema.Model.GetRootAs(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0)
-        graph, types = model.Subgraphs(0), _names(schema.TensorType)
-        tensors = [_tensor(model, entry, types, path) for entry in _items(graph, "Tensors")]
-        builtin, kinds = _names(schema.BuiltinOperator), _names(schema.BuiltinOptions)
-        codes = [_operator_name(code, builtin) for code in _items(model, "OperatorCodes")]
-        operators = [
-            OperatorRecord(
-                codes[entry.OpcodeIndex()],
-                tuple(_items(entry, "Inputs")),
-                tuple(_items(entry, "Outputs")),
-                _options(entry, getattr(schema, kinds.get(entry.BuiltinOptionsType(), ""), None)),
-                bytes(_items(entry, "CustomOptions")),
+        reader = _Reader(schema, model, path)
+        subgraphs = tuple(map(reader.subgraph, _items(model, "Subgraphs")))
+        given = sorted(_items(model, "SignatureDefs"), key=lambda each: each.SubgraphIndex() != 0)
+        signatures = {}
+        if not given or given[0].SubgraphIndex():
+            ends = subgraphs[0].inputs, subgraphs[0].outputs
+            signatures["main"] = Signature(None, 0, *({x.name: x for x in end} for end in ends))
+        for each in given:
+            tensors = _at(subgraphs, each.SubgraphIndex()).tensors
+            named = (
+                {_text(x.Name()): _at(tensors, x.TensorIndex()) for x in _items(each, side)}
+                for side in ("Inputs", "Outputs")
             )
-            for entry in _items(graph, "Operators")
-        ]
-        signatures = [s for s in _items(model, "SignatureDefs") if s.SubgraphIndex() == 0]
-        ends = []
-        for side in ("Inputs", "Outputs"):
-            named = {tensors[index].name: index for index in _items(graph, side)}
-            if signatures:
-                named = {x.Name().decode(): x.TensorIndex() for x in _items(signatures[0], side)}
-            ends.append(named)
-        used = [
-            index for entry in operators for index in entry.inputs + entry.outputs if index != -1
-        ]
-        if not all(0 <= i < len(tensors) for i in (*used, *ends[0].values(), *ends[1].values())):
-            raise IndexError("a tensor index is out of range")
-        if not ends[1]:
-            raise ValueError("it has no outputs")
-        return ModelRecord(tensors, operators, *ends)
+            key = _text(each.SignatureKey())
+            name = key or "main"
+            while name in signatures:
+                name += "_"
+            signatures[name] = Signature(key, each.SubgraphIndex(), *named)
+        return ModelRecord(subgraphs, signatures)
+
+
+class _Reader:
+    def __init__(self, schema: Any, model: Any, path: Path) -> None:
+        self._schema, self._model, self._path = schema, model, path
+        self._types = _NEWER_TYPES | _names(schema.TensorType)
+        self._kinds = {"": _names(schema.BuiltinOptions), "2": _names(schema.BuiltinOptions2)}
+        builtin = _NEWER_OPERATORS | _names(schema.BuiltinOperator)
+        self._codes = [_operator_name(code, builtin) for code in _items(model, "OperatorCodes")]
+
+    def subgraph(self, graph: Any) -> Subgraph:
+        entries = _items(graph, "Tensors")
+        plain = [self._tensor(entry) for entry in entries]
+        tensors = tuple(
+            _quantised(record, entry.Quantization(), plain)
+            for record, entry in zip(plain, entries, strict=True)
+        )
+        return Subgraph(
+            tensors,
+            tuple(self._operator(entry, tensors) for entry in _items(graph, "Operators")),
+            tuple(_at(tensors, index) for index in _items(graph, "Inputs")),
+            tuple(_at(tensors, index) for index in _items(graph, "Outputs")),
+        )
+
+    def _operator(self, entry: Any, tensors: Sequence[TensorRecord]) -> OperatorRecord:
+        options: dict[str, Any] = {}
+        for suffix, kinds in self._kinds.items():
+            kind = kinds.get(getattr(entry, f"BuiltinOptions{suffix}Type")(), "")
+            table = getattr(entry, f"BuiltinOptions{suffix}")()
+            options |= _options(table, getattr(self._schema, kind, None))
+        fields = (f"{role}SubgraphIndex" for role in _CALLEES)
+        callees = range(self._model.SubgraphsLength())
+        return OperatorRecord(
+            self._codes[entry.OpcodeIndex()],
+            tuple(None if at == -1 else _at(tensors, at) for at in _items(entry, "Inputs")),
+            tuple(_at(tensors, at) for at in _items(entry, "Outputs")),
+            options,
+            bytes(_items(entry, "CustomOptions")),
+            tuple(_at(callees, options[field]) for field in fields if field in options),
+        )
+
+    def _tensor(self, entry: Any) -> TensorRecord:
+        name, shape = _text(entry.Name()), tuple(_items(entry, "Shape"))
+        limits.check_shape(f"tensor {name!r}", shape)
+        open_shape = tuple(None if n < 0 else n for n in _items(entry, "ShapeSignature") or shape)
+        dtype, weight = self._types.get(entry.Type(), f"number {entry.Type()}").lower(), None
+        if dtype.startswith(_NUMERIC) and not entry.IsVariable():
+            buffer = self._model.Buffers(entry.Buffer())
+            weight = _weight(buffer, entry.Sparsity(), name, shape, dtype, self._path)
+        return TensorRecord(name, shape, open_shape, dtype, None, weight, entry.IsVariable())
 
 
 @contextmanager
@@ -114,6 +127,16 @@ def _names(enumeration: type) -> dict[int, str]:
     return {value: name for name, value in vars(enumeration).items() if name[0] != "_"}
 
 
+def _text(field: bytes | None) -> str:
+    return (field or b"").decode(errors="replace")
+
+
+def _at(items: Sequence[T], index: int) -> T:
+    if not 0 <= index < len(items):
+        raise IndexError("the number of a tensor or subgraph is out of range")
+    return items[index]
+
+
 def _items(table: Any, field: str) -> list[Any]:
     count = getattr(table, f"{field}Length")()
     if count > limits.MAX_OPERATORS:
@@ -122,20 +145,17 @@ def _items(table: Any, field: str) -> list[Any]:
 
 
 def _operator_name(code: Any, builtin: dict[int, str]) -> str:
-    if code.CustomCode():
-        return str(code.CustomCode().decode(errors="replace"))
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-    return builtin.get(number, f"builtin operator {number}")
+    return _text(code.CustomCode()) or builtin.get(number, f"builtin operator {number}")
 
 
-def _options(operator: Any, kind: Any) -> dict[str, Any]:
+def _options(table: Any, kind: Any) -> dict[str, Any]:
     """The fields of an operator's options table, under the schema's names."""
-    table = operator.BuiltinOptions()
     if kind is None or table is None:
         return {}
     options = kind()
     options.Init(table.Bytes, table.Pos)
-    helpers = ("_", "GetRootAs", "Init"), ("AsNumpy", "Length", "IsNone", "HasIdentifier")
+    helpers = ("_", "GetRootAs"), ("AsNumpy", "Length", "IsNone", "HasIdentifier", "Init")
     return {
         field: _items(options, field)
         if hasattr(kind, f"{field}Length")
@@ -145,24 +165,34 @@ def _options(operator: Any, kind: Any) -> dict[str, Any]:
     }
 
 
-def _tensor(model: Any, entry: Any, types: dict[int, str], path: Path) -> TensorRecord:
-    name, shape = (entry.Name() or b"").decode(errors="replace"), tuple(_items(entry, "Shape"))
-    limits.check_shape(f"tensor {name!r}", shape)
-    open_shape = tuple(None if n < 0 else n for n in _items(entry, "ShapeSignature") or shape)
-    dtype = types.get(entry.Type(), f"number {entry.Type()}").lower()
-    if entry.IsVariable():
-        dtype = "variable"
-    quantisation, parameters = None, entry.Quantization()
-    if parameters is not None and parameters.DetailsType():
-        dtype = f"block-quantised {dtype}"
-    elif parameters is not None and parameters.ScaleLength() and "int" in dtype:
-        zero = parameters.ZeroPointAsNumpy() if parameters.ZeroPointLength() else 0
-        scale = np.array(parameters.ScaleAsNumpy())
-        quantisation = Quantisation(scale, np.array(zero), parameters.QuantizedDimension())
-    weight = None
-    if dtype.startswith(_NUMERIC):
-        weight = _weight(model.Buffers(entry.Buffer()), entry.Sparsity(), name, shape, dtype, path)
-    return TensorRecord(name, shape, open_shape, dtype, quantisation, weight)
+def _quantised(record: TensorRecord, table: Any, tensors: Sequence[TensorRecord]) -> TensorRecord:
+    if table is None or "int" not in record.dtype:
+        return record
+    if table.DetailsType():
+        found = _in_blocks(table.Details(), tensors) if table.DetailsType() == _BLOCKWISE else None
+        if found is None:
+            return replace(record, dtype=f"specially quantised {record.dtype}", weight=None)
+        return replace(record, quantisation=found)
+    # Converters write a scale of 0 for plain integers.
+    if not table.ScaleLength() or not table.ScaleAsNumpy().any():
+        return record
+    zero = table.ZeroPointAsNumpy() if table.ZeroPointLength() else 0
+    # They also leave the kernel's axis on a bias, which has only one.
+    axis = table.QuantizedDimension() if len(record.shape) > 1 else 0
+    return replace(record, quantisation=Quantisation.of(table.ScaleAsNumpy(), zero, axis))
+
+
+def _in_blocks(table: Any, tensors: Sequence[TensorRecord]) -> Quantisation | None:
+    """Blocks along the last axis, whose scales and zeros are tensors of their own."""
+    *slots, shape_slot = map(table.Offset, _BLOCKWISE_SLOTS)
+    scales, zeros, block = (
+        struct.unpack_from("<i", table.Bytes, table.Pos + at)[0] if at else 0 for at in slots
+    )
+    scale = _at(tensors, scales).weight
+    zero = Quantisation.of(1).zero if zeros == -1 else _at(tensors, zeros).weight
+    if scale is None or zero is None or block < 1 or (shape_slot and table.VectorLen(shape_slot)):
+        return None
+    return Quantisation(scale, zero, -1, block)
 
 
 def _weight(
@@ -182,14 +212,16 @@ def _weight(
         return dense_weight(
             mapped_weight(name, stored, np.dtype(dtype), path, offset), shape, sparsity
         )
-    if size_bytes < (-(-count // 2) if dtype == "int4" else count * np.dtype(dtype).itemsize):
+    bits = ml_dtypes.iinfo(dtype).bits if dtype in _PACKED else 8 * np.dtype(dtype).itemsize
+    if size_bytes < (needed_bytes := -(-count * bits // 8)):
         raise ValueError(f"tensor {name!r} has too few bytes for shape {shape}")
-    if dtype != "int4":
+    if dtype not in _PACKED:
         return mapped_weight(name, shape, np.dtype(dtype), path, offset)
-    pairs = mapped_weight(name, (-(-count // 2), 1), np.dtype(np.int8), path, offset)
+    byte = np.dtype(np.uint8 if dtype[0] == "u" else np.int8)
+    packed = mapped_weight(name, (needed_bytes, 1), byte, path, offset)
 
     def unpack() -> np.ndarray:
-        signed = pairs.read() << np.array([4, 0], np.int8) >> 4
-        return signed.reshape(-1)[:count].reshape(shape).astype(ml_dtypes.int4)
+        codes = packed.read() << np.arange(8 - bits, -1, -bits).astype(byte) >> 8 - bits
+        return codes.reshape(-1)[:count].reshape(shape).astype(dtype)
 
     return Weight(name, shape, dtype, unpack)

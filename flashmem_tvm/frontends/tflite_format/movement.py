@@ -1,11 +1,17 @@
 """TFLite's operators that move elements, or that tell of shapes."""
 
-from flashmem_tvm.frontends.operators.movement import split
-from flashmem_tvm.frontends.operators.node import from_front
-from flashmem_tvm.frontends.spans import Span, from_start
-from flashmem_tvm.frontends.tensor import Tensor, Unsupported
+import math
+import operator
+from collections.abc import Sequence
+from itertools import chain
+
+from flashmem_tvm.frontends.builder import Builder
+from flashmem_tvm.frontends.limits import MAX_RANK
+from flashmem_tvm.frontends.operators.movement import pad_with, split
+from flashmem_tvm.frontends.operators.node import from_front, replaced
+from flashmem_tvm.frontends.spans import Span
+from flashmem_tvm.frontends.tensor import Tensor
 from flashmem_tvm.frontends.tflite_format.call import Call, translates
-from flashmem_tvm.ir.sizes import Extent, less
 
 
 @translates("SHAPE")
@@ -60,15 +66,25 @@ def _zeros_like(call: Call) -> Tensor:
 
 @translates("CONCATENATION")
 def _concatenation(call: Call) -> Tensor:
-    return call.activated(call.onnx("Concat", *call.tensors, axis=call.option("Axis")))
+    return _noted(
+        call, call.activated(call.onnx("Concat", *call.tensors, axis=call.option("Axis")))
+    )
+
+
+def _noted(call: Call, result: Tensor) -> Tensor:
+    """Remembers the elements of what may be a position, since only some may come at run time."""
+    is_short = result.rank == 1 and isinstance(result.size, int) and result.size <= MAX_RANK
+    if is_short and result.var is not None and result.dtype in ("int32", "int64"):
+        parts = ([x] if x.rank == 0 else call.elements(at) for at, x in enumerate(call.tensors))
+        call.packed[result] = list(chain(*parts))
+    return result
 
 
 @translates("PACK")
 def _pack(call: Call) -> Tensor:
     axis = call.option("Axis")
-    return call.onnx(
-        "Concat", *(call.onnx("Unsqueeze", x, [axis]) for x in call.tensors), axis=axis
-    )
+    parts = [call.onnx("Unsqueeze", x, [axis]) for x in call.tensors]
+    return _noted(call, call.onnx("Concat", *parts, axis=axis))
 
 
 @translates("UNPACK")
@@ -92,54 +108,6 @@ def _split_by_sizes(call: Call) -> list[Tensor]:
     return split(call.builder, x, axis, [rest if size == -1 else size for size in sizes])
 
 
-@translates("SLICE")
-def _slice(call: Call) -> Tensor:
-    starts, sizes = call.required_sizes(1, "start"), call.required_sizes(2, "size")
-    ends = [
-        whole if size == -1 else start + size
-        for start, size, whole in zip(starts, sizes, call[0].shape, strict=True)
-    ]
-    return call.onnx("Slice", call[0], starts, ends)
-
-
-@translates("STRIDED_SLICE")
-def _strided_slice(call: Call) -> Tensor:
-    """The operands and bit masks spell one numpy subscript."""
-    x, columns = call[0], zip(*(call.required_sizes(i, "bounds") for i in (1, 2, 3)), strict=True)
-    subscript: list[tuple[str, slice]] = []
-    for i, (start, end, step) in enumerate(columns):
-        masks = ("Ellipsis", "NewAxis", "ShrinkAxis", "Begin", "End")
-        marks = [name for name in masks if call.option(f"{name}Mask") >> i & 1]
-        kind = marks[0] if marks else "Range"
-        end = start + end if call.option("Offset") else end
-        bounds = slice(None if "Begin" in marks else start, None if "End" in marks else end, step)
-        subscript.append((kind, bounds))
-    named = sum(kind not in ("Ellipsis", "NewAxis") for kind, _ in subscript)
-    ranges, axis = {}, 0
-    shape: list[Extent] = []
-    for kind, bounds in subscript:
-        if kind == "NewAxis":
-            shape.append(1)
-        elif kind == "Ellipsis":
-            shape += x.shape[axis : axis + x.rank - named]
-            axis += x.rank - named
-        else:
-            size, is_dropped = x.shape[axis], kind == "ShrinkAxis"
-            if is_dropped:
-                first = from_start(0 if bounds.start is None else bounds.start, size)
-                call.builder.require(
-                    less(-1, first) * less(first, size), f"{first} is not below {size}"
-                )
-            ranges[axis] = (
-                Span(first, 1)
-                if is_dropped
-                else Span.cut(size, bounds.start, bounds.stop, int(bounds.step))
-            )
-            shape += [ranges[axis].count] * (not is_dropped)
-            axis += 1
-    return call.builder.reshape(call.builder.slice(x, ranges), (*shape, *x.shape[axis:]))
-
-
 @translates("REVERSE_V2")
 def _reverse(call: Call) -> Tensor:
     x = call[0]
@@ -151,21 +119,61 @@ def _reverse(call: Call) -> Tensor:
 def _pad(call: Call) -> Tensor:
     pairs = call.required_sizes(1, "padding")
     mode = ("reflect", "symmetric")[call.option("Mode")] if call.op == "MIRROR_PAD" else "constant"
-    return call.onnx("Pad", call[0], pairs[::2] + pairs[1::2], call.optional(2), mode=mode)
+    filler = call.optional(2) or call.zero()
+    return call.onnx("Pad", call[0], pairs[::2] + pairs[1::2], filler, mode=mode)
 
 
-@translates("GATHER")
-def _gather(call: Call) -> Tensor:
-    if call.option("BatchDims"):
-        raise Unsupported("batch_dims is not supported")
-    return call.onnx("Gather", *call.tensors, axis=call.option("Axis"))
+@translates("DILATE")
+def _dilate(call: Call) -> Tensor:
+    return _dilated(call.builder, call[0], call.required(1, "dilations"), call[2])
 
 
-@translates("GATHER_ND")
-def _gather_nd(call: Call) -> Tensor:
-    return call.onnx("GatherND", *call.tensors)
+@translates("STABLEHLO_PAD")
+def _pad_between(call: Call) -> Tensor:
+    steps = [gap + 1 for gap in call.option("InteriorPadding", [])]
+    pads = call.option("EdgePaddingLow", []) + call.option("EdgePaddingHigh", [])
+    return call.onnx("Pad", _dilated(call.builder, call[0], steps, call[1]), pads, call[1])
 
 
-@translates("EMBEDDING_LOOKUP")
-def _embedding_lookup(call: Call) -> Tensor:
-    return call.onnx("Gather", call[1], call[0])
+def _dilated(b: Builder, x: Tensor, steps: Sequence[int], filler: Tensor) -> Tensor:
+    for axis, step in enumerate(steps):
+        size, widths = x.shape[axis], [(0, 0)] * (x.rank + 1)
+        widths[axis + 1] = 0, step - 1
+        column = b.reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
+        x = b.reshape(pad_with(b, column, widths, filler), replaced(x.shape, axis, size * step))
+        x = b.slice(x, {axis: Span.between(0, (size - 1) * step + 1)})
+    return x
+
+
+@translates("SPACE_TO_BATCH_ND")
+def _space_to_batch(call: Call) -> Tensor:
+    b, blocks, pairs = call.builder, call.required(1, "block"), call.required_sizes(2, "padding")
+    end = len(blocks) + 1
+    widths = [(0, 0), *zip(pairs[::2], pairs[1::2], strict=True), *[(0, 0)] * (call[0].rank - end)]
+    x = pad_with(b, call[0], widths, call.zero())
+    counts = [size // block for size, block in zip(x.shape[1:end], blocks, strict=True)]
+    x = b.fit(x, dict(enumerate(map(operator.mul, counts, blocks), 1)))
+    cut = b.reshape(x, (x.shape[0], *chain(*zip(counts, blocks, strict=True)), *x.shape[end:]))
+    inner, outer = range(2, 2 * end - 1, 2), range(1, 2 * end - 1, 2)
+    moved = b.transpose(cut, (*inner, 0, *outer, *range(2 * end - 1, cut.rank)))
+    return b.reshape(moved, (x.shape[0] * math.prod(blocks), *counts, *x.shape[end:]))
+
+
+@translates("BATCH_TO_SPACE_ND")
+def _batch_to_space(call: Call) -> Tensor:
+    b, x, blocks = call.builder, call[0], call.required(1, "block")
+    crops, count = call.required_sizes(2, "crops"), len(blocks)
+    batch, rest = x.shape[0] // math.prod(blocks), x.shape[count + 1 :]
+    cut = b.reshape(x, (*blocks, batch, *x.shape[1:]))
+    pairs = chain(*((count + 1 + at, at) for at in range(count)))
+    moved = b.transpose(cut, (count, *pairs, *range(2 * count + 1, cut.rank)))
+    sizes = list(map(operator.mul, x.shape[1:], blocks))
+    ends = zip(sizes, crops[::2], crops[1::2], strict=True)
+    kept = {at: Span(low, size - low - high) for at, (size, low, high) in enumerate(ends, 1)}
+    return b.slice(b.reshape(moved, (batch, *sizes, *rest)), kept)
+
+
+@translates("BROADCAST_ARGS")
+def _broadcast_args(call: Call) -> Tensor:
+    shapes = (call.required_sizes(at, "shape") for at in (0, 1))
+    return Tensor.from_sizes(call.builder.broadcast_shapes(*shapes), call.result_type)

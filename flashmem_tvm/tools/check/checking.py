@@ -39,24 +39,28 @@ def check(
     pool: Pool,
     budget: Size = None,
     tolerance: float | None = None,
+    entry_name: str | None = None,
 ) -> Verdict:
     program = read_program(package)
     provenance, is_decoder = Provenance.of(program), program.state_bytes > 0
     inputs = _without_constants(inputs, provenance.values)
     with pool.load(package, budget) as loaded:
-        entry, arrays = match_inputs(loaded.info.entries, inputs, None)
+        entry, arrays = match_inputs(loaded.info.entries, inputs, entry_name)
+        entry_name = loaded.info.entries[entry].name
         names = [tensor.name for tensor in loaded.info.entries[entry].inputs]
         inputs = dict(zip(names, arrays, strict=True))
-        outputs, device = loaded.run(inputs), loaded.device
+        outputs, device = loaded.run(inputs, entry=entry_name), loaded.device
     if tolerance is None:
         tolerance = _TOLERANCES[provenance.narrowest_bits]
     fed = {**inputs, **provenance.values}
     varying = [tensor.name for tensor in program.entries[entry].outputs if tensor.sizes]
-    results = compare(outputs, run_reference(model, fed, is_decoder), varying)
+    results = compare(outputs, run_reference(model, fed, is_decoder, entry_name), varying)
     passed, culprit = all(each.error <= tolerance for each in results), None
     if not passed and provenance.layers:
         layers = provenance.layers[entry]
-        expected = reference_layers(model, fed, [each.name for each in layers], is_decoder)
+        expected = reference_layers(
+            model, fed, [each.name for each in layers], is_decoder, entry_name
+        )
         layers = tuple(
             each
             for each in layers

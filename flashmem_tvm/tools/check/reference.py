@@ -14,17 +14,22 @@ from flashmem_tvm.frontends.model_file import model_format
 from flashmem_tvm.frontends.onnx_format import decoder
 from flashmem_tvm.frontends.onnx_format.wire import parse_model
 from flashmem_tvm.frontends.tflite_format.file import read_model
+from flashmem_tvm.frontends.tflite_format.signatures import signature_of
 from flashmem_tvm.support.extras import require
 
 Arrays = Mapping[str, np.ndarray]
 
 
 def run_reference(
-    model_path: str | os.PathLike[str], inputs: Arrays, is_decoder: bool = False
+    model_path: str | os.PathLike[str],
+    inputs: Arrays,
+    is_decoder: bool = False,
+    entry: str | None = None,
 ) -> dict[str, np.ndarray]:
     """The model's outputs, under the names that a package compiled from it uses.
 
-    A decoder starts with an empty cache, and its new cache is left out.
+    A decoder starts with an empty cache, and its new cache is left out. The name of the package's
+    `entry` tells which signature of a TFLite file to run.
     """
     path = Path(model_path)
     match model_format(path):
@@ -33,13 +38,17 @@ def run_reference(
                 return _run_onnx(path, inputs, is_decoder, None)
         case "tflite":
             with _explained("LiteRT", path):
-                return _run_tflite(path, inputs, None)
+                return _run_tflite(path, inputs, entry, None)
     with _explained("PyTorch", path):
         return _run_torch(path, inputs)
 
 
 def reference_layers(
-    path: Path, inputs: Arrays, names: Sequence[str], is_decoder: bool = False
+    path: Path,
+    inputs: Arrays,
+    names: Sequence[str],
+    is_decoder: bool = False,
+    entry: str | None = None,
 ) -> dict[str, np.ndarray]:
     """Those of the named inner tensors that the model has. PyTorch's have no lasting names."""
     match model_format(path):
@@ -48,7 +57,7 @@ def reference_layers(
                 return _run_onnx(path, inputs, is_decoder, names)
         case "tflite":
             with _explained("LiteRT", path):
-                return _run_tflite(path, inputs, names)
+                return _run_tflite(path, inputs, entry, names)
     return {}
 
 
@@ -117,22 +126,34 @@ def _inputs_left_out(
     return arrays
 
 
-def _run_tflite(path: Path, inputs: Arrays, layers: Sequence[str] | None) -> dict[str, np.ndarray]:
+def _run_tflite(
+    path: Path, inputs: Arrays, entry: str | None, layers: Sequence[str] | None
+) -> dict[str, np.ndarray]:
     model = read_model(path)
+    signature = signature_of(model, entry)
     interpreter = require("ai_edge_litert.interpreter", "tflite").Interpreter(
         str(path), experimental_preserve_all_tensors=layers is not None
     )
-    for name, index in model.inputs.items():
-        if inputs[name].shape != model.tensors[index].shape:
-            interpreter.resize_tensor_input(index, inputs[name].shape)
-    interpreter.allocate_tensors()
-    for name, index in model.inputs.items():
-        interpreter.set_tensor(index, inputs[name])
-    interpreter.invoke()
-    wanted = model.outputs
-    if layers is not None:
-        wanted = {each.name: at for at, each in enumerate(model.tensors) if each.name in layers}
-    return {name: interpreter.get_tensor(index) for name, index in wanted.items()}
+    tensors = model.subgraphs[signature.subgraph].tensors
+    if signature.key is not None:
+        outputs = interpreter.get_signature_runner(signature.key)(
+            **{name: inputs[name] for name in signature.inputs}
+        )
+    else:
+        for name, record in signature.inputs.items():
+            if inputs[name].shape != record.shape:
+                interpreter.resize_tensor_input(tensors.index(record), inputs[name].shape)
+        interpreter.allocate_tensors()
+        for name, record in signature.inputs.items():
+            interpreter.set_tensor(tensors.index(record), inputs[name])
+        interpreter.invoke()
+        outputs = {
+            n: interpreter.get_tensor(tensors.index(x)) for n, x in signature.outputs.items()
+        }
+    if layers is None:
+        return dict(outputs)
+    wanted = {each.name: at for at, each in enumerate(tensors) if each.name in layers}
+    return {name: interpreter.get_tensor(at, signature.subgraph) for name, at in wanted.items()}
 
 
 def _run_torch(path: Path, inputs: Arrays) -> dict[str, np.ndarray]:

@@ -17,13 +17,18 @@ _TRACKS = {"launch": "Device: kernels", "upload": "Device: uploads", "stall": "H
 
 
 def write_trace(
-    path: Path, package: Path, model: Model, inputs: Mapping[str, Any], spans: Sequence[Span]
+    path: Path,
+    package: Path,
+    model: Model,
+    inputs: Mapping[str, Any],
+    spans: Sequence[Span],
+    entry: str | None = None,
 ) -> None:
-    """`spans` are what `model.trace(inputs)` gave."""
+    """`spans` are what `model.trace(inputs, entry=entry)` gave."""
     if path.exists() and path.samefile(package):
         raise Error(f"the trace {path} is the package itself; choose another name, such as .json")
     program, device = read_program(package), model.device_name
-    course, spans = follow(program, inputs, spans)
+    course, spans = follow(program, inputs, spans, entry)
     zero_ns = min((span.start_ns for span in spans), default=0)
     readers = sorted({span.lane for span in spans if span.kind not in _TRACKS})
     tracks = [*_TRACKS.values(), *(f"Host: reader {lane}" for lane in readers)]

@@ -77,9 +77,10 @@ def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
     for name in dict.fromkeys(build.model for build in builds):
         build, (_, low, high, step) = _build(name, None), MODELS[name]
         sample, rows = workspace.inputs(build), {}
-        with flashmem.load(workspace.package(build)) as ranged:
+        with flashmem.Engine() as engine:
+            ranged = engine.load(workspace.package(build))
             for size in _sizes(name):
-                with flashmem.load(workspace.package(_build(name, size))) as exact:
+                with engine.load(workspace.package(_build(name, size))) as exact:
                     times = _resident_ms([ranged, exact], _inputs(sample, size, size))
                 rows[size] = dict(zip(("range_ms", "exact_ms"), times, strict=True))
             # An image's height rises while its width falls.

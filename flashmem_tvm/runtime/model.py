@@ -133,7 +133,7 @@ class Model:
         arguments: list[Any] = [index, int(priority), sizes, len(arrays)]
         arguments += (self._host.tensor_from(a.copy() if copy else a) for a in arrays)
         expected = [output.shape for output in outputs]
-        if sizes is not None:
+        if sizes is not None and any(each.min_shape != each.shape for each in outputs):
             shapes = call_for_json(self._output_shapes, *arguments)
             expected = [self._room_for(*each) for each in zip(outputs, shapes, strict=True)]
         rooms = [

@@ -43,8 +43,9 @@ from flashmem_tvm.schedules.rule import Rule, Setting
 
 _HALF_QUAD = f"float16x{LANES}"
 _PAIRED = "paired"
-# A second tiling doubles the code that the driver must compile, so it has to gain this much.
-_MIN_PAIRING_GAIN = 1.05
+# A second tiling doubles the code that the driver must compile, and small runs keep the larger
+# tiling's registers. On an H100 it loses where the estimate promises less than this.
+_MIN_PAIRING_GAIN = 1.18
 
 
 class Matmul(Rule):

@@ -89,11 +89,12 @@ class Queue : public Resource {
   // Returns 0 unless it `signals`, which has a cost.
   virtual uint64_t dispatch(const Dispatch& dispatch, uint64_t after, bool signals) = 0;
 
-  // Copies that signal. `data` lies in `host`.
+  // A copy that signals. `data` lies in `host`.
   virtual uint64_t upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
                           const HostMemory& host, const uint8_t* data, uint64_t after) = 0;
-  virtual uint64_t download(const Memory& from, uint64_t offset, uint64_t size_bytes,
-                            const HostMemory& host, uint8_t* data) = 0;
+  // Returns once `data`, which lies in `host`, is filled. Many threads may do this side by side.
+  virtual void download(const Memory& from, uint64_t offset, uint64_t size_bytes,
+                        const HostMemory& host, uint8_t* data) = 0;
 
   // Copies between a buffer and any host memory, which is in use until the next finish().
   virtual void write(const Memory& to, uint64_t offset, uint64_t size_bytes, const void* data) = 0;

@@ -85,9 +85,7 @@ class OutputCopier final : public Job {
   uint64_t run(size_t piece, Staging& staging, size_t /*lane*/) override {
     const uint64_t offset = piece * piece_bytes_;
     const uint64_t size_bytes = std::min(piece_bytes_, size_bytes_ - offset);
-    staging.occupy(queue_, queue_.download(arena_, offset_ + offset, size_bytes, *staging.memory,
-                                           staging.data()));
-    queue_.wait(staging.busy_until);
+    queue_.download(arena_, offset_ + offset, size_bytes, *staging.memory, staging.data());
     std::memcpy(static_cast<uint8_t*>(to_) + offset, staging.data(), size_bytes);
     return 0;
   }

@@ -66,10 +66,18 @@ uint64_t ClQueue::upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
                                           origin.data(), region.data(), 0, 0, data);
 }
 
-uint64_t ClQueue::download(const Memory& from, uint64_t offset, uint64_t size_bytes,
-                           const HostMemory& /*host*/, uint8_t* data) {
-  return enqueue<&Api::EnqueueReadBuffer>("read a buffer", 0, true, ClMemory::of(from).get(), 0,
-                                          offset, size_bytes, data);
+// It takes no timeline value, and so not the lock that orders them. Readers that queued on that
+// lock made GPT-2's 25 MB of logits take twice as long on NVIDIA.
+void ClQueue::download(const Memory& from, uint64_t offset, uint64_t size_bytes,
+                       const HostMemory& /*host*/, uint8_t* data) {
+  Object raw = nullptr;
+  check(call<&Api::EnqueueReadBuffer>(current_.load(), ClMemory::of(from).get(), 0, offset,
+                                      size_bytes, data, 0, nullptr, &raw),
+        "read a buffer");
+  const Event done(raw);
+  const Int code = call<&Api::WaitForEvents>(1, &raw);
+  if (code != 0) settle_event(raw);
+  check(code, "complete a command");
 }
 
 void ClQueue::write(const Memory& to, uint64_t offset, uint64_t size_bytes, const void* data) {

@@ -15,8 +15,8 @@ class ClQueue final : public Queue {
   uint64_t dispatch(const Dispatch& dispatch, uint64_t after, bool signals) override;
   uint64_t upload(const Memory& to, uint64_t offset, uint64_t size_bytes, const HostMemory& host,
                   const uint8_t* data, uint64_t after) override;
-  uint64_t download(const Memory& from, uint64_t offset, uint64_t size_bytes,
-                    const HostMemory& host, uint8_t* data) override;
+  void download(const Memory& from, uint64_t offset, uint64_t size_bytes, const HostMemory& host,
+                uint8_t* data) override;
   void write(const Memory& to, uint64_t offset, uint64_t size_bytes, const void* data) override;
   void read(const Memory& from, uint64_t offset, uint64_t size_bytes, void* data) override;
   void zero(const Memory& buffer, uint64_t size_bytes) override;

@@ -2,6 +2,7 @@
 //
 // The queue is in order, so any later event stands for one that the ring has dropped. That event's
 // command is already queued, so waiting for it instead can cost time, but cannot deadlock.
+// Events go back to the driver after the mutex is released, since that call may wait for its locks.
 #pragma once
 
 #include <algorithm>
@@ -30,10 +31,11 @@ class Timeline {
     Loan& operator=(const Loan&) = delete;
     ~Loan() {
       if (value_ == 0) return;
+      Event ended;
       const Lock lock(timeline_.mutex_);
       Place& place = timeline_.place(value_);
       if (--place.loans != 0) return;
-      if (value_ <= timeline_.reached_) place.event.reset();
+      if (value_ <= timeline_.reached_) ended = std::move(place.event);
       timeline_.returned_.notify_all();
     }
 
@@ -58,15 +60,16 @@ class Timeline {
     Lock lock(mutex_);
     Place& next = place(last_ + 1);
     returned_.wait(lock, [&] { return next.loans == 0; });
-    next.event = std::move(event);
+    std::swap(next.event, event);
     return ++last_;
   }
 
   // Records that the commands up to `value` have ended, and gives their events back to the driver.
   void reach(uint64_t value) noexcept {
+    std::array<Event, kPlaces> ended;
     const Lock lock(mutex_);
     for (uint64_t next = std::max(reached_ + 1, oldest()); next <= value; ++next) {
-      if (place(next).loans == 0) place(next).event.reset();
+      if (place(next).loans == 0) ended[next % kPlaces] = std::move(place(next).event);
     }
     reached_ = std::max(reached_, value);
   }

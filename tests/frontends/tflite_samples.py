@@ -630,7 +630,8 @@ def recurrent_input(s):
         fields["timeMajor"] = s.flag()
         shape.insert(0 if fields["timeMajor"] else 1, s.size(1, 3))
     if s.name.startswith("BI"):
-        fields["mergeOutputs"] = s.flag()
+        # LiteRT's merged batch-major LSTM reads past the end of its state.
+        fields["mergeOutputs"] = s.flag() and (fields["timeMajor"] or "RNN" in s.name)
     results = ["float32"] * (1 if fields.get("mergeOutputs", True) else 2)
     return shape, batch, depth, fields | {"results": results}
 

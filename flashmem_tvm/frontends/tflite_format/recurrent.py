@@ -188,7 +188,9 @@ def _both(call: Call, *ways: Tensor) -> list[Tensor]:
 @translates("BIDIRECTIONAL_SEQUENCE_RNN")
 def _two_way_rnn(call: Call) -> list[Tensor]:
     forward = _rnn(call, call[0], 1, False, (9, 10))
-    return _both(call, forward, _rnn(call, _backward_input(call, 9, 10), 5, True, (9, 11)))
+    # LiteRT's batch-major kernel feeds both directions from the first input.
+    x = _backward_input(call, 9, 10) if call.option("TimeMajor") else call[0]
+    return _both(call, forward, _rnn(call, x, 5, True, (9, 11)))
 
 
 @translates("BIDIRECTIONAL_SEQUENCE_LSTM")

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.support.late_torch import import_tvm_ffi
 
+tvm_ffi = import_tvm_ffi()
 BINDING = "libflashmem_ffi.so"
 tvm_ffi.register_error("FlashMemError", Error)
 

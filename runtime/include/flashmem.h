@@ -3,6 +3,9 @@
  * Every function may be called from any thread. `close` may race with any other call on the same
  * handle; `release` must be the last call on it. Handles may be released in any order.
  *
+ * OpenCL does not survive `fork`. In a child of a process that has used a device, calls on devices,
+ * engines, models and requests fail with FLASHMEM_NO_DEVICE, and `close` and `release` do nothing.
+ *
  * A struct that starts with `struct_size` can grow in later releases. Zero it, then set that field
  * to its sizeof. Zero is the default of every option.
  */

@@ -1,5 +1,8 @@
 // flashmem.h over the engine. No exception leaves this file.
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <system_error>
@@ -53,6 +56,25 @@ flashmem_status guarded(Body body) noexcept {
   }
 }
 
+// The process that first used the driver. A fork copies this, and the state of the driver and of
+// every engine, but none of their threads. So a child may neither use nor destroy any of them.
+std::atomic<pid_t> driver_process{0};
+
+bool owns_driver() noexcept {
+  const pid_t self = getpid();
+  pid_t owner = driver_process.load();
+  return (owner == 0 && driver_process.compare_exchange_strong(owner, self)) || owner == self;
+}
+
+template <typename Body>
+flashmem_status with_driver(Body body) noexcept {
+  if (owns_driver()) return guarded(body);
+  return report(FLASHMEM_NO_DEVICE,
+                "this process was forked from one that had used OpenCL, which does not survive a "
+                "fork; fork before the first use, or start a fresh process (in Python, "
+                "multiprocessing's \"spawn\" method) and load the model there");
+}
+
 template <typename T>
 T& given(T* pointer) {
   if (!pointer) fail(FLASHMEM_INVALID_ARGUMENT, "a required pointer is NULL; see flashmem.h");
@@ -98,11 +120,11 @@ uint64_t max_spans(const flashmem::Program& program, const flashmem::Entry& entr
 const char* flashmem_last_error(void) { return last_error.data(); }
 
 flashmem_status flashmem_device_count(size_t* count) {
-  return guarded([&] { given(count) = flashmem::list_devices().size(); });
+  return with_driver([&] { given(count) = flashmem::list_devices().size(); });
 }
 
 flashmem_status flashmem_device_get(size_t index, flashmem_device_info* info) {
-  return guarded([&] {
+  return with_driver([&] {
     const auto devices = flashmem::list_devices();
     if (index >= devices.size()) {
       fail(FLASHMEM_NO_DEVICE, "there is no OpenCL device %zu; choose from 0 to %zu", index,
@@ -182,7 +204,7 @@ flashmem_status flashmem_package_get_output_shapes(const flashmem_package* packa
 
 flashmem_status flashmem_engine_create(const flashmem_engine_options* options,
                                        flashmem_engine** engine) {
-  return guarded([&] {
+  return with_driver([&] {
     given(engine) = nullptr;
     *engine = new flashmem_engine{std::make_shared<flashmem::Engine>(
         options ? import_struct(options) : flashmem_engine_options{})};
@@ -190,30 +212,32 @@ flashmem_status flashmem_engine_create(const flashmem_engine_options* options,
 }
 
 void flashmem_engine_close(flashmem_engine* engine) {
-  if (engine) engine->engine->close();
+  if (engine && owns_driver()) engine->engine->close();
 }
 
-void flashmem_engine_release(flashmem_engine* engine) { delete engine; }
+void flashmem_engine_release(flashmem_engine* engine) {
+  if (engine && owns_driver()) delete engine;
+}
 
 flashmem_status flashmem_engine_get_device(flashmem_engine* engine, flashmem_device_info* info) {
-  return guarded([&] { export_struct(given(engine).engine->device_info(), info); });
+  return with_driver([&] { export_struct(given(engine).engine->device_info(), info); });
 }
 
 flashmem_status flashmem_engine_get_stats(flashmem_engine* engine, flashmem_engine_stats* stats) {
-  return guarded([&] { export_struct(given(engine).engine->stats(), stats); });
+  return with_driver([&] { export_struct(given(engine).engine->stats(), stats); });
 }
 
 flashmem_status flashmem_engine_set_budget(flashmem_engine* engine, uint64_t budget_bytes) {
-  return guarded([&] { given(engine).engine->set_budget(budget_bytes); });
+  return with_driver([&] { given(engine).engine->set_budget(budget_bytes); });
 }
 
 flashmem_status flashmem_engine_trim(flashmem_engine* engine) {
-  return guarded([&] { given(engine).engine->trim(); });
+  return with_driver([&] { given(engine).engine->trim(); });
 }
 
 flashmem_status flashmem_engine_set_pipeline(flashmem_engine* engine, flashmem_model* const* models,
                                              size_t count) {
-  return guarded([&] {
+  return with_driver([&] {
     std::vector<flashmem::Model*> members;
     for (size_t i = 0; i < count; ++i) {
       if (!models || given(models[i]).engine != given(engine).engine) {
@@ -228,7 +252,7 @@ flashmem_status flashmem_engine_set_pipeline(flashmem_engine* engine, flashmem_m
 
 flashmem_status flashmem_model_load(flashmem_engine* engine, const flashmem_source* source,
                                     flashmem_model** model) {
-  return guarded([&] {
+  return with_driver([&] {
     given(model) = nullptr;
     auto handle = std::make_unique<flashmem_model>();
     handle->engine = given(engine).engine;
@@ -239,12 +263,12 @@ flashmem_status flashmem_model_load(flashmem_engine* engine, const flashmem_sour
 }
 
 void flashmem_model_close(flashmem_model* model) {
-  if (model) model->engine->close(*model->model);
+  if (model && owns_driver()) model->engine->close(*model->model);
 }
 
 void flashmem_model_release(flashmem_model* model) {
   flashmem_model_close(model);
-  delete model;
+  if (model && owns_driver()) delete model;
 }
 
 const flashmem_package* flashmem_model_package(const flashmem_model* model) {
@@ -252,29 +276,29 @@ const flashmem_package* flashmem_model_package(const flashmem_model* model) {
 }
 
 flashmem_status flashmem_model_get_stats(flashmem_model* model, flashmem_model_stats* stats) {
-  return guarded([&] { export_struct(given(model).engine->stats(*model->model), stats); });
+  return with_driver([&] { export_struct(given(model).engine->stats(*model->model), stats); });
 }
 
 flashmem_status flashmem_model_prefetch(flashmem_model* model) {
-  return guarded([&] { given(model).engine->prefetch(*model->model); });
+  return with_driver([&] { given(model).engine->prefetch(*model->model); });
 }
 
 flashmem_status flashmem_model_reset_state(flashmem_model* model) {
-  return guarded([&] { given(model).engine->reset_state(*model->model); });
+  return with_driver([&] { given(model).engine->reset_state(*model->model); });
 }
 
 flashmem_status flashmem_run(flashmem_model* model, const flashmem_run_options* run) {
-  return guarded([&] { given(model).engine->run(*model->model, import_struct(run)); });
+  return with_driver([&] { given(model).engine->run(*model->model, import_struct(run)); });
 }
 
 flashmem_status flashmem::run_traced(flashmem_model* model, const flashmem_run_options& options,
                                      std::vector<flashmem_span>& spans) {
-  return guarded([&] { given(model).engine->run(*model->model, options, &spans); });
+  return with_driver([&] { given(model).engine->run(*model->model, options, &spans); });
 }
 
 flashmem_status flashmem_submit(flashmem_model* model, const flashmem_run_options* run,
                                 flashmem_request** request) {
-  return guarded([&] {
+  return with_driver([&] {
     std::unique_ptr<flashmem_request> fresh;
     flashmem_request* handle = given(request);
     if (!handle) {
@@ -291,14 +315,15 @@ flashmem_status flashmem_submit(flashmem_model* model, const flashmem_run_option
 }
 
 flashmem_status flashmem_request_wait(flashmem_request* request) {
-  return guarded([&] { given(request).engine->wait(request->run); });
+  return with_driver([&] { given(request).engine->wait(request->run); });
 }
 
 void flashmem_request_cancel(flashmem_request* request) {
-  if (request) request->engine->cancel(request->run, false);
+  if (request && owns_driver()) request->engine->cancel(request->run, false);
 }
 
 void flashmem_request_release(flashmem_request* request) {
-  if (request) request->engine->cancel(request->run, true);
+  if (!request || !owns_driver()) return;
+  request->engine->cancel(request->run, true);
   delete request;
 }

@@ -165,6 +165,21 @@ uint64_t Engine::min_working_bytes() const {
   return most_bytes;
 }
 
+// Names only what could save that much.
+static const char* other_remedy(const Package& package, uint64_t missing_bytes, bool alone) {
+  constexpr uint64_t kSmallestSlotsBytes = 32 << 10;
+  const uint64_t slot_bytes = package.needs.min_slot_bytes;
+  const uint64_t saved_bytes = slot_bytes - std::min(slot_bytes, kSmallestSlotsBytes);
+  const uint64_t state_bytes = package.program.state_bytes;
+  if (missing_bytes <= saved_bytes) return ", or compile with a smaller page size";
+  if (missing_bytes - saved_bytes >= package.arena_bytes + state_bytes) {
+    return alone ? "" : ", or close another model";
+  }
+  return state_bytes > package.arena_bytes
+             ? ", or compile with less state, as a lower maximum length gives"
+             : ", or compile for smaller inputs, which need fewer activations";
+}
+
 void Engine::require_budget(uint64_t budget_bytes, const Package* added) const {
   const Package* largest = added;
   for (const auto& model : models_) {
@@ -183,12 +198,13 @@ void Engine::require_budget(uint64_t budget_bytes, const Package* added) const {
   fail(FLASHMEM_BUDGET_TOO_SMALL,
        "budget %s is too small for %s%s: it needs at least %" PRIu64
        " bytes, or %s (%s for activations, %s for pages, %s for staging, state and bookkeeping); "
-       "raise it, or compile with a smaller page size",
+       "raise it%s",
        SizeText(budget_bytes).c_str(), (added ? added : largest)->name.c_str(),
        alone ? "" : " beside the engine's other models", needed_bytes,
        SizeText(needed_bytes, true).c_str(), SizeText(largest->arena_bytes).c_str(),
        SizeText(largest->needs.min_slot_bytes).c_str(),
-       SizeText(needed_bytes - largest->arena_bytes - largest->needs.min_slot_bytes).c_str());
+       SizeText(needed_bytes - largest->arena_bytes - largest->needs.min_slot_bytes).c_str(),
+       other_remedy(*largest, needed_bytes - budget_bytes, alone));
 }
 
 // Drains until begun runs can finish in a budget that also holds `extra_bytes`.

@@ -1,15 +1,17 @@
 /* Runs a model once. Each input and output is a file of raw, row-major values.
  *
- *   run PACKAGE BUDGET_MIB INPUT... OUTPUT...
- *   run_NAME    BUDGET_MIB INPUT... OUTPUT...     for a model that is inside its library
+ *   run PACKAGE BUDGET_MIB [--entry ENTRY] INPUT... OUTPUT...
+ *   run_NAME    BUDGET_MIB [--entry ENTRY] INPUT... OUTPUT...    for a model inside its library
  *
- * A budget of 0 is no limit. Without the files, it lists those that the model needs.
+ * A budget of 0 is no limit. ENTRY is an entry point's name or number, and by default the first.
+ * Without the files, it lists the entry points, and the files that the chosen one needs.
  * An input that takes a range of sizes is FILE@SHAPE, such as ids.bin@1x128, or else at its bounds.
  */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "flashmem.h"
 #ifdef MODEL_HEADER
@@ -114,13 +116,31 @@ static flashmem_buffer live_part(side tensors, size_t i) {
   return part;
 }
 
-static void read_file(const char* path, flashmem_buffer to) {
+static void read_input(const char* path, side inputs, size_t i) {
+  const flashmem_buffer to = live_part(inputs, i);
   FILE* file = fopen(path, "rb");
   if (!file) stop("cannot open ", path);
-  if (fread(to.data, 1, to.size_bytes, file) != to.size_bytes || fgetc(file) != EOF) {
-    stop("the size of this file is not its input's: ", path);
-  }
+  uint64_t size_bytes = fread(to.data, 1, to.size_bytes, file);
+  const int is_longer = fgetc(file) != EOF;
+  if (ferror(file)) stop("cannot read ", path);
   fclose(file);
+  if (size_bytes == to.size_bytes && !is_longer) return;
+  fprintf(stderr,
+          "error: %s has %s%" PRIu64 " bytes, and input %s takes %" PRIu64 "; write raw %s values",
+          path, is_longer ? "more than " : "", size_bytes, inputs.most[i].name,
+          (uint64_t)to.size_bytes, inputs.most[i].dtype);
+  if (varies(inputs, i)) fprintf(stderr, ", and give their shape as FILE@SHAPE if it is not");
+  if (inputs.most[i].rank) fprintf(stderr, varies(inputs, i) ? " " : " of shape ");
+  print_shape(stderr, inputs.most[i].rank, inputs.shapes[i], inputs.shapes[i]);
+  exit(1);
+}
+
+static void refuse_overwriting(const char* output, const char* input) {
+  struct stat written, read;
+  if (input && !stat(output, &written) && !stat(input, &read) && S_ISREG(written.st_mode) &&
+      written.st_dev == read.st_dev && written.st_ino == read.st_ino) {
+    stop("this output is also an input, so choose another name: ", output);
+  }
 }
 
 static void write_file(const char* path, flashmem_buffer from) {
@@ -139,13 +159,42 @@ static uint64_t parse_mebibytes(const char* text) {
   return (uint64_t)(mebibytes * (1 << 20));
 }
 
+static flashmem_entry_info entry_at(const flashmem_package* package, size_t index) {
+  flashmem_entry_info entry = {.struct_size = sizeof entry};
+  check(flashmem_package_get_entry(package, index, &entry));
+  return entry;
+}
+
+static void list_entries(const flashmem_package* package) {
+  flashmem_package_info info = {.struct_size = sizeof info};
+  check(flashmem_package_get_info(package, &info));
+  for (size_t i = 0; info.entries > 1 && i < info.entries; ++i) {
+    fprintf(stderr, "--entry %zu, or --entry %s\n", i, entry_at(package, i).name);
+  }
+}
+
+/* A name comes before a number, since an entry may be named by its one size. */
+static size_t find_entry(const flashmem_package* package, const char* text) {
+  size_t index = 0;
+  char* end = NULL;
+  if (text && flashmem_package_find_entry(package, text, NULL, 0, &index) == FLASHMEM_OK) {
+    return index;
+  }
+  if (text) index = strtoul(text, &end, 10);
+  if (!text || end == text || *end != '\0') {
+    list_entries(package);
+    stop("give an entry point's name or number after --entry, and not ", text ? text : "nothing");
+  }
+  return index;
+}
+
 int main(int count, char** arguments) {
   char** next = arguments + 1;
   flashmem_source source = {.struct_size = sizeof source};
 #ifdef FIND_MODEL
   FIND_MODEL(&source);
 #else
-  if (!*next) stop("usage: run PACKAGE BUDGET_MIB INPUT... OUTPUT...", "");
+  if (!*next) stop("usage: run PACKAGE BUDGET_MIB [--entry ENTRY] INPUT... OUTPUT...", "");
   source.path = *next++;
 #endif
   flashmem_engine_options options = {.struct_size = sizeof options};
@@ -153,19 +202,26 @@ int main(int count, char** arguments) {
 
   flashmem_engine* engine = NULL;
   flashmem_model* model = NULL;
-  flashmem_entry_info entry = {.struct_size = sizeof entry};
   check(flashmem_engine_create(&options, &engine));
   check(flashmem_model_load(engine, &source, &model));
-  check(flashmem_package_get_entry(flashmem_model_package(model), 0, &entry));
+  const flashmem_package* package = flashmem_model_package(model);
+  size_t index = 0;
+  if (*next && strcmp(*next, "--entry") == 0) {
+    index = find_entry(package, next[1]);
+    next += 2;
+  }
+  const flashmem_entry_info entry = entry_at(package, index);
   const side inputs = make_side(entry.input_count, entry.min_inputs, entry.inputs);
   const side outputs = make_side(entry.output_count, entry.min_outputs, entry.outputs);
   if ((size_t)(arguments + count - next) != inputs.count + outputs.count) {
+    list_entries(package);
     describe("input", inputs);
     describe("output", outputs);
     stop("give one file for each of these, in this order", "");
   }
 
   flashmem_run_options run = {.struct_size = sizeof run,
+                              .entry = index,
                               .input_count = inputs.count,
                               .outputs = outputs.buffers,
                               .output_count = outputs.count,
@@ -175,8 +231,12 @@ int main(int count, char** arguments) {
     if (varies(inputs, i)) take_shape(next[i], inputs.most[i].rank, inputs.shapes[i]);
   }
   /* This refuses shapes that are out of range, before a file is read by them. */
-  check(flashmem_package_get_output_shapes(flashmem_model_package(model), &run));
-  for (size_t i = 0; i < inputs.count; ++i) read_file(*next++, live_part(inputs, i));
+  check(flashmem_package_get_output_shapes(package, &run));
+  for (char** output = next + inputs.count; *output; ++output) {
+    refuse_overwriting(*output, source.path);
+    for (size_t i = 0; i < inputs.count; ++i) refuse_overwriting(*output, next[i]);
+  }
+  for (size_t i = 0; i < inputs.count; ++i) read_input(*next++, inputs, i);
   run.inputs = inputs.buffers;
   check(flashmem_run(model, &run));
   for (size_t i = 0; i < outputs.count; ++i) {

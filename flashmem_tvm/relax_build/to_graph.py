@@ -19,6 +19,7 @@ from flashmem_tvm.ir.graph import Graph
 from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions, read_size
 from flashmem_tvm.ir.sizes import Extent, NotFixed, Shape, Size, equal, is_fixed
 from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.relax_build.indices import plain_indices
 from flashmem_tvm.relax_build.params import as_weight
 from flashmem_tvm.relax_build.symbols import symbol_sizes
 
@@ -86,6 +87,7 @@ class _Copy:
     def __init__(self, module: tvm.IRModule, builder: Builder) -> None:
         self._module, self._builder = module, builder
         self._copies: dict[Any, Any] = {}
+        self._bindings: dict[ir.Var, ir.Expr] = {}
         self._sizes: dict[ir.Var, Extent] = {}
 
     def function(
@@ -145,6 +147,7 @@ class _Copy:
         return expr
 
     def _bind(self, binding: relax.Binding) -> None:
+        self._bindings[binding.var] = binding.value
         value = self._copy(binding.value)
         if isinstance(binding, relax.MatchCast) and isinstance(value, Tensor):
             wanted = binding.var.ty.shape.values
@@ -184,6 +187,8 @@ class _Copy:
         # Relax leaves these to fail, or to go wrong, at run time.
         if operator == "matmul":
             arguments = b.aligned_matrices(*arguments)
+        elif operator == "take":
+            arguments[1] = self._copy(plain_indices(call, self._bindings))
         elif operator == "reshape" and not is_fixed(arguments[0].shape):
             return [b.reshape(arguments[0], map(read_size, arguments[1].values))]
         elif operator == "astype" and str(call.attrs.dtype) in HALF_TYPES:

@@ -8,7 +8,7 @@ from flashmem_tvm.ir.calls import live_shape
 from flashmem_tvm.ir.graph import Graph, map_graphs
 from flashmem_tvm.lowering.entry import Signature
 from flashmem_tvm.lowering.flow import Flow
-from flashmem_tvm.passes import Precision, pipeline
+from flashmem_tvm.passes import pipeline
 from flashmem_tvm.passes.body import Body, KernelCall, Weights
 from flashmem_tvm.passes.fusion import LAYER_LAYOUTS
 from flashmem_tvm.support.progress import Progress, track
@@ -59,8 +59,7 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
 
 
 def _narrowest_bits(graph: Graph, options: Options) -> int:
-    asked = {Precision.SOURCE: 32, Precision.FP16: 16, Precision.INT8: 8, Precision.INT4: 4}
-    bits = [asked[options.precision]]
+    bits = [options.precision.bits]
     bits += [16] * (options.half_activations or options.target.capabilities.half_arithmetic)
     for weight in graph.weights.values():
         bits += [16] * (weight.dtype in HALF_TYPES) + ([8] if weight.codes else [])

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -27,12 +28,14 @@ from flashmem_tvm.ir.operands import Codes, Operand
 from flashmem_tvm.ir.weights import Reader, Weight
 from flashmem_tvm.passes.body import Body, KernelCall, Weights
 from flashmem_tvm.passes.precision import (
+    KEPT_FOR_VOCABULARY,
     Columns,
     Floats,
     Precision,
     Quantiser,
     choose_storage,
-    fits_half,
+    note_wider,
+    survives_half,
 )
 from flashmem_tvm.passes.read_rows import VOCABULARIES
 
@@ -47,6 +50,8 @@ _TYPICAL_ROWS = 128
 # What a launch costs in multiplications on such a GPU, and a pass over partial sums in rows.
 _LAUNCH_PRODUCTS = 40_000_000
 _PASS_ROWS = 64
+_NOT_MULTIPLIED = "only the weights of matmuls, dense convolutions and tables are quantised"
+_BEYOND_HALF = "the values are too large or too small for float16"
 
 Shape = tuple[int, int, int]
 
@@ -66,6 +71,8 @@ def CutWeights(
         for variable, value in body:
             call = body.kernel_call(value)
             body.replace(variable, body.emit(value) if call is None else cutter.emit(call))
+        for (bits, reason), wider in cutter.wider.items():
+            note_wider(wider, precision, bits, reason)
         return body.finish()
 
     return cut_weights
@@ -92,6 +99,8 @@ class _Cutter:
         self._whole: dict[ir.Expr, ir.Expr] = {}
         # Tiles are packed in order, so each weight is computed once and one is held at a time.
         self._read = Reader()
+        # The weights that get more bits than were asked for, by those bits and the reason.
+        self.wider: dict[tuple[int, str], list[Weight]] = defaultdict(list)
 
     def emit(self, call: KernelCall) -> ir.Var:
         kernel, operands, position = call.kernel, list(call.inputs), call.kernel.tiled_input
@@ -120,10 +129,13 @@ class _Cutter:
             weight = self._body.weight(operand)
             assert weight is not None
             dtype = "float32" if weight.dtype == "bfloat16" else weight.dtype
-            is_large = dtype == "float32" and math.prod(weight.shape) >= _MIN_HALVED_ELEMENTS
-            # A mask's huge negative values stay as they are.
-            if is_large and self._precision is not Precision.SOURCE and fits_half(weight.read()):
-                dtype = "float16"
+            is_large = math.prod(weight.shape) >= _MIN_HALVED_ELEMENTS
+            if is_large and dtype.startswith("float") and self._precision is not Precision.SOURCE:
+                # A mask's huge negative values stay as they are.
+                dtype = "float16" if survives_half(weight.read()) else dtype
+                if BITS[dtype] > self._precision.bits:
+                    reason = _NOT_MULTIPLIED if dtype == "float16" else _BEYOND_HALF
+                    self.wider[BITS[dtype], reason].append(weight)
             stored = Weight(weight.name, weight.shape, dtype, lambda: weight.read().astype(dtype))
             self._whole[operand] = self._body.add_weight(stored)
         return self._whole[operand]
@@ -140,6 +152,8 @@ class _Cutter:
         else:
             dtype = f"uint{storage.bits}"
             row_step = math.lcm(2 * LANES, storage.group if storage.group < rows else 1)
+        if precision is not self._precision and BITS[dtype] > self._precision.bits:
+            self.wider[BITS[dtype], KEPT_FOR_VOCABULARY].append(weight)
         capacity = self._page_bytes * 8 // BITS[dtype]
         shape = _best_tile_shape((batches, rows, columns), row_step, capacity, result_rows)
         b, k, n = (ceil_div(whole, part) for whole, part in zip(weight.shape, shape, strict=True))

@@ -1,6 +1,7 @@
 """The precisions that weights are stored at, and rounding to them."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum
 
@@ -8,11 +9,16 @@ import numpy as np
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.support.notices import notify
+from flashmem_tvm.support.wording import listed
 
 INT4_GROUP = 32
 # A kernel decodes this many rows at once, so they must share a scale.
 _MIN_GROUP = 8
 _HALF = np.finfo(np.float16)
+# Rounds to zero as a float16, and under the smallest scale of 4 bits.
+_VANISHING = float(_HALF.smallest_subnormal) / 2
+KEPT_FOR_VOCABULARY = "a vocabulary loses too much with fewer"
 
 
 class Precision(Enum):
@@ -20,6 +26,11 @@ class Precision(Enum):
     FP16 = "fp16"
     INT8 = "int8"
     INT4 = "int4"
+
+    @property
+    def bits(self) -> int:
+        """At most."""
+        return {"source": 32, "fp16": 16, "int8": 8, "int4": 4}[self.value]
 
     @property
     def for_vocabulary(self) -> "Precision":
@@ -63,8 +74,10 @@ def choose_storage(weight: Weight, precision: Precision, read: Read) -> Quantise
         if kept is not None and (precision is not Precision.INT4 or kept.bits == 4):
             return kept
 
+    watch = _ZeroWatch(weight, precision)
+
     def columns(batches: slice, within: slice) -> np.ndarray:
-        return read(weight)[batches, :, within]
+        return watch.seen(read(weight)[batches, :, within], batches, within)
 
     if precision is Precision.INT8:
         return _per_column_int8(weight, columns)
@@ -75,8 +88,51 @@ def choose_storage(weight: Weight, precision: Precision, read: Read) -> Quantise
     return Floats("float32", lambda *at: columns(*at).astype(np.float32, copy=False))
 
 
+class _ZeroWatch:
+    """Gives a notice once all of a weight has been read, if rounding leaves nothing of it."""
+
+    def __init__(self, weight: Weight, precision: Precision) -> None:
+        self._weight, self._precision = weight, precision
+        # An 8-bit scale is a float32, so each column keeps its largest value.
+        self._is_settled = precision not in (Precision.FP16, Precision.INT4)
+        self._peaks = np.full(weight.shape[::2], np.inf, np.float32)
+        self._lock = threading.Lock()
+
+    def seen(self, array: np.ndarray, batches: slice, within: slice) -> np.ndarray:
+        if self._is_settled:
+            return array
+        peaks = np.abs(array).max(1)
+        with self._lock:
+            self._peaks[batches, within] = peaks
+            is_lost = not self._is_settled and 0 < (peak := self._peaks.max()) <= _VANISHING
+            self._is_settled |= bool(is_lost or peaks.max(initial=0) > _VANISHING)
+        if is_lost:
+            notify(
+                f"`--weights {self._precision.value}` rounds all of weight {self._weight.name!r} "
+                f"to zero, as its largest value is {peak:.1e}; `--weights int8` would keep it"
+            )
+        return array
+
+
+def note_wider(weights: Collection[Weight], precision: Precision, bits: int, reason: str) -> None:
+    """One notice for the weights that are stored at more bits than were asked for."""
+    if weights:
+        names = listed(dict.fromkeys(repr(weight.name) for weight in weights), 3)
+        notify(f"`--weights {precision.value}` leaves {names} at {bits} bits: {reason}")
+
+
 def fits_half(array: np.ndarray) -> bool:
-    return bool(np.abs(array[np.isfinite(array)]).max(initial=0) <= _HALF.max)
+    return _peak(array) <= float(_HALF.max)
+
+
+def survives_half(array: np.ndarray) -> bool:
+    """Whether float16 has room for its largest value, and does not round that to zero."""
+    peak = _peak(array)
+    return peak == 0 or _VANISHING < peak <= float(_HALF.max)
+
+
+def _peak(array: np.ndarray) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 def _to_half(weight: Weight, array: np.ndarray) -> np.ndarray:
@@ -101,8 +157,8 @@ def _finite(weight: Weight, scale: np.ndarray) -> np.ndarray:
 
 def _per_column_int8(weight: Weight, columns: Columns) -> Quantiser:
     def scale(*at: slice) -> np.ndarray:
-        peak = np.abs(columns(*at)).max(1, keepdims=True).astype(np.float32)
-        return _finite(weight, np.where(peak == 0, 1, peak / np.float32(127)))
+        step = np.abs(columns(*at)).max(1, keepdims=True).astype(np.float32) / np.float32(127)
+        return _finite(weight, np.where(step == 0, 1, step))
 
     def codes(*at: slice) -> np.ndarray:
         return (np.rint(columns(*at) / scale(*at)).clip(-127, 127) + 128).astype(np.uint8)

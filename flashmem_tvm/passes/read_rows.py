@@ -16,7 +16,14 @@ from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions
 from flashmem_tvm.ir.sizes import Extent, bound, is_fixed, product
 from flashmem_tvm.ir.weights import Reader, Weight
 from flashmem_tvm.passes.body import Body, Weights
-from flashmem_tvm.passes.precision import Floats, Precision, Quantiser, choose_storage
+from flashmem_tvm.passes.precision import (
+    KEPT_FOR_VOCABULARY,
+    Floats,
+    Precision,
+    Quantiser,
+    choose_storage,
+    note_wider,
+)
 
 READ_ROWS = "flashmem.read_rows"
 # The [width, rows] of each table that has more rows than columns. A matmul's weight of that shape
@@ -83,12 +90,15 @@ def _table(body: Body, take: ir.Call) -> Weight | None:
 
 def _add_table(body: Body, weight: Weight, precision: Precision) -> tuple[ir.Var, Quantiser | None]:
     rows, width = weight.shape[0], math.prod(weight.shape[1:])
+    asked = precision
     if rows > width:
         precision = precision.for_vocabulary
         body.attributes[VOCABULARIES] = [*body.attributes.get(VOCABULARIES, ()), [width, rows]]
     # Seen as a matmul's weight, so that a table tied to one is rounded alike.
     matrix = weight.rearranged((1, width, rows), lambda array: array.reshape(rows, -1).T[None])
     storage = choose_storage(matrix, precision, Reader())
+    if isinstance(storage, Quantiser) and storage.bits > asked.bits:
+        note_wider([weight], asked, storage.bits, KEPT_FOR_VOCABULARY)
     if isinstance(storage, Floats):
         dtype, words = storage.dtype, width
         block = functools.partial(_float_rows, storage)

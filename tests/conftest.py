@@ -15,6 +15,12 @@ def pytest_configure(config):
         os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
+@pytest.fixture(autouse=True)
+def faults_stay_raw(monkeypatch):
+    """Else a test could take a crash of the compiler's for a refusal."""
+    monkeypatch.setattr("flashmem_tvm.support.faults._as_error", lambda _, fault: fault)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def children_lack_torch():
     """PyTorch is an extra. Where it is installed, TVM takes seconds to import it."""

@@ -23,6 +23,7 @@ COMPILE_AND_RUN = [
     "flashmem compile m.onnx -o m.fmem",
     "flashmem run m.fmem --inputs in.npz --outputs out.npz --budget 1MiB --trace run.json",
 ]
+BENCHMARKS = "compression families generation models overlap paper peers ranges rounding sharing"
 COMMANDS = {
     "base": [
         "flashmem devices",
@@ -52,9 +53,8 @@ COMMANDS = {
     "models": ["python tutorials/text_generation.py", "python tutorials/speech_to_text.py"],
     # These are run from a clone.
     "benchmarks": [
-        f"python -m benchmarks.{path.parent.name} --help"
-        for path in sorted(ROOT.glob("benchmarks/*/__main__.py"))
-        if path.parent.name != "publish"
+        *(f"python -m benchmarks.{name} --help" for name in BENCHMARKS.split()),
+        "python -c 'import benchmarks.publish.__main__'",
     ],
 }
 

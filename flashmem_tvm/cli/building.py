@@ -58,6 +58,8 @@ def compile(
             goal=goal,
             progress=progress,
         )
+    if not output.is_file():  # A pipe or a device cannot be read back, and may be standard output.
+        return
     info = runtime.inspect(output)
     if as_json:
         print_json(info)

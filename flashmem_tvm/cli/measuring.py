@@ -45,10 +45,7 @@ def check(
     if not verdict.passed:
         layer = verdict.first_wrong_layer
         place = "" if layer is None else f", first at layer {layer.name!r} ({layer.error:.1e})"
-        raise Error(
-            f"the error is above {verdict.tolerance:g}{place}; check that the package was compiled "
-            "from this model, and try a higher precision"
-        )
+        raise Error(f"the error is above {verdict.tolerance:g}{place}; {verdict.remedy}")
 
 
 def bench(

@@ -14,6 +14,7 @@ import rich.progress
 from flashmem_tvm.package.variables import range_text
 from flashmem_tvm.runtime import Device, TensorInfo
 from flashmem_tvm.support.progress import Progress
+from flashmem_tvm.support.signals import stop_if_signalled
 
 
 def print_json(result: Any) -> None:
@@ -61,6 +62,7 @@ def progress_bars() -> Iterator[Progress]:
     tasks: dict[str, rich.progress.TaskID] = {}
 
     def update(step: str, done: int, total: int) -> None:
+        stop_if_signalled()
         if step not in tasks:
             tasks[step] = bars.add_task(step)
         bars.update(tasks[step], completed=done, total=total)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import print_json, print_table, progress_bars
 from flashmem_tvm.errors import Error
-from flashmem_tvm.package.file import read_program
+from flashmem_tvm.package.file import CHUNK_BYTES, read_program
 from flashmem_tvm.package.variables import Given
 from flashmem_tvm.planner.costs import CARRIER_MARK, Goal
 from flashmem_tvm.planner.plan_file import PlanFile
@@ -24,6 +24,8 @@ from flashmem_tvm.planner.planning import (
 from flashmem_tvm.profiling.capacity import held_out_error
 from flashmem_tvm.profiling.estimates import ESTIMATES, find_profile
 from flashmem_tvm.profiling.measure import NO_KERNEL_COPY, measure
+from flashmem_tvm.profiling.profile import Profile
+from flashmem_tvm.support.atomic import refuse_overwriting
 from flashmem_tvm.support.units import format_size, parse_rate, parse_size
 from flashmem_tvm.tools.report.facts import build_report
 from flashmem_tvm.tools.report.page import write_report
@@ -56,7 +58,7 @@ def profile(
     as_json: flags.Json = False,
 ) -> None:
     """Measure a device's reads, uploads and launches, for `plan`, `report` and `compile`."""
-    _refuse_overwriting(output, *packages)
+    refuse_overwriting([output], [*packages, inputs])
     pool = flags.choose_pool(device, tracker, key, toolchain)
     arrays, shapes = flags.inputs_and_shapes(inputs, shape)
     with progress_bars() as progress:
@@ -71,11 +73,7 @@ def profile(
         own = (each for each in result.reads if each.size_bytes == size_bytes)
         rates = (f"{each.bytes_per_second / 1e9:.2f} with {each.threads}" for each in own)
         rows.append((f"Reads of {format_size(size_bytes)}", f"GB/s by threads: {', '.join(rates)}"))
-    transfers = {"Upload to a buffer": result.buffer_upload}
-    if result.kernel_copy != NO_KERNEL_COPY:
-        transfers["Upload to an image"] = result.image_upload
-        transfers["Copy by a kernel"] = result.kernel_copy
-    rows += [(name, f"{each.bytes_per_second / 1e9:.1f} GB/s") for name, each in transfers.items()]
+    rows += _upload_rows(result)
     rows.append(("Distinct launches", str(len(result.launches))))
     if error is not None:
         errors = (
@@ -83,6 +81,18 @@ def profile(
         )
         rows.append(("Error of time under load", errors))
     print_table([*rows, ("Profile", str(output))])
+
+
+def _upload_rows(profile: Profile) -> list[tuple[str, str]]:
+    rows, has_images = [], profile.kernel_copy != NO_KERNEL_COPY
+    transfers = {"Upload to a buffer": profile.buffer_upload}
+    transfers |= {"Upload to an image": profile.image_upload} if has_images else {}
+    if profile.maps_pages:
+        ms, transfers = profile.image_upload.ms(CHUNK_BYTES), {}
+        text = f"none, as pages are read straight into their slots; a hand-over takes {ms:.2g} ms"
+        rows.append(("Uploads", text))
+    transfers |= {"Copy by a kernel": profile.kernel_copy} if has_images else {}
+    return rows + [(name, f"{x.bytes_per_second / 1e9:.1f} GB/s") for name, x in transfers.items()]
 
 
 def plan(
@@ -123,7 +133,7 @@ def plan(
         else:
             print(f"{package} has the plan for {format_size(budget_bytes)} on {saved.device}")
         return
-    _refuse_overwriting(output, package, profile)
+    refuse_overwriting([output], [package, profile, inputs])
     arrays, shapes = flags.inputs_and_shapes(inputs, shape)
     brief = _brief(profile, budget, goal, entry, arrays or shapes, read_rate, pin or [], time_limit)
     with progress_bars() as progress:
@@ -186,7 +196,7 @@ def report(
     as_json: flags.Json = False,
 ) -> None:
     """Write one HTML page that shows where a run's time and memory go, and what a budget costs."""
-    _refuse_overwriting(output, package, profile)
+    refuse_overwriting([output], [package, profile, inputs])
     if not run and any((device, tracker, key, toolchain)):
         raise Error("devices are for a real run; give --run too")
     pool = flags.choose_pool(device, tracker, key, toolchain) if run else None
@@ -242,9 +252,3 @@ def _brief(
     rate = None if read_rate is None else parse_rate(read_rate)
     found = find_profile(profile)
     return Brief(found, _size(budget), Goal.parse(goal), pins, entry, rate, time_limit_s, given)
-
-
-def _refuse_overwriting(output: Path | None, *inputs: Path | str | None) -> None:
-    for path in (Path(each) for each in inputs if each is not None):
-        if output is not None and output.exists() and path.exists() and output.samefile(path):
-            raise Error(f"the output {output} is also an input; choose another name")

@@ -11,6 +11,7 @@ from flashmem_tvm import runtime
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import describe, note_fallback, print_json, print_table, progress_bars
 from flashmem_tvm.support import npz
+from flashmem_tvm.support.atomic import refuse_overwriting
 from flashmem_tvm.support.progress import track
 from flashmem_tvm.support.units import format_size
 from flashmem_tvm.tools.kernel_sources import write_kernels
@@ -67,12 +68,15 @@ def run(
     as_json: flags.Json = False,
 ) -> None:
     """Run a package."""
+    refuse_overwriting([outputs, trace], [package, inputs])
     pool, arrays, runs = flags.choose_pool(device, tracker, key, toolchain), npz.read(inputs), []
     with pool.load(package, budget, read_rate) as model:
         note_fallback(device, model.device)
         with progress_bars() as progress:
             for number in track(range(repeat), "Running", progress if repeat > 1 else None):
                 results = None  # The last run's arrays must not add to this run's memory.
+                if number and model.info.state_bytes:
+                    model.reset_state()
                 start = time.perf_counter()
                 if trace is not None and number == repeat - 1:
                     results, spans = model.run_traced(arrays, entry=entry)

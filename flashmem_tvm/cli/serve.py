@@ -25,7 +25,6 @@ def serve(
             "as you",
             err=True,
         )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), local_tracker(key, servers, host, port) as started:
         typer.echo(f"Serving until Ctrl-C. Use: --tracker {started.address} --key {key}")
         while True:

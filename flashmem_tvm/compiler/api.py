@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,9 +14,11 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph, load_model
 from flashmem_tvm.frontends.inputs import Inputs
 from flashmem_tvm.frontends.model_file import model_format
+from flashmem_tvm.frontends.onnx_format.wire import external_files
 from flashmem_tvm.frontends.shapes import Given, checked_shape, size_text
 from flashmem_tvm.frontends.tflite_format.signatures import import_entries
-from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.atomic import FilePath, atomic_write, refuse_overwriting
+from flashmem_tvm.support.faults import explaining_faults
 from flashmem_tvm.support.notices import notify
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.tuning.records import Records
@@ -59,15 +61,13 @@ def compile(
     with (step, done, total).
     """
     options = Options.parse(weights, storage, target, page_size, activations, arithmetic)
-    is_file = isinstance(model, str | os.PathLike) and os.path.exists(model)
-    if is_file and os.path.exists(output) and os.path.samefile(model, output):
-        raise Error(f"the output {output} is the model itself; choose another name, such as .fmem")
+    refuse_overwriting([output], files_read(model, tuning, profile))
     if profile is None and (budget is not None or goal != "cold"):
         raise Error(
             "a budget and a goal are for planning, which needs a profile too; without one, "
             "give the budget when you load the package"
         )
-    load = functools.partial(
+    load: Callable[[], dict[str, Graph]] = functools.partial(
         load_entries,
         model,
         shapes,
@@ -77,9 +77,10 @@ def compile(
         max_extent=max_extent,
         signature=signature,
     )
+    load = explaining_faults("reading the model")(load)
     if profile is None:
         graphs = load()
-        with atomic_write(output) as file:
+        with explaining_faults("compiling"), atomic_write(output) as file:
             compile_graphs(graphs, file, options, tuning, progress)
         return
 
@@ -92,7 +93,19 @@ def compile(
         own = dataclasses.replace(options, split_weights=frozenset(split))
         return compile_graphs(graphs, file, own, tuning, progress)
 
-    compile_for_profile(build, output, brief, progress)
+    with explaining_faults("compiling"):
+        compile_for_profile(build, output, brief, progress)
+
+
+def files_read(model: Any, tuning: FilePath | None, profile: FilePath | None) -> Iterator[FilePath]:
+    """What a compile must not write over."""
+    yield from filter(None, (tuning, profile))
+    if tuning is not None:
+        yield from Path(tuning).glob("*.jsonl")
+    if isinstance(model, str | os.PathLike):
+        yield model
+        if model_format(Path(model).absolute()) == "onnx":
+            yield from external_files(Path(model).absolute())
 
 
 def load_entries(
@@ -107,7 +120,7 @@ def load_entries(
 ) -> dict[str, Graph]:
     """A graph for each entry point, by its name."""
     variants = [shapes] if isinstance(shapes, Mapping) else list(shapes or [{}])
-    entries = {_entry_name(each): each for each in variants}
+    entries = _named_entries(variants)
     if len(entries) == 1:
         entries = {"main": variants[0]}
     chosen = [signature] if isinstance(signature, str) else list(signature or ())
@@ -126,10 +139,21 @@ def load_entries(
     }
 
 
-def _entry_name(shapes: Given) -> str:
+def _named_entries(variants: Sequence[Given]) -> dict[str, Given]:
+    """A name lists the shapes; with the inputs' names too, if another entry has it without them."""
+    entries: dict[str, Given] = {}
+    for shapes in variants:
+        texts = _shape_texts(shapes)
+        name = ",".join(texts.values())
+        if name in entries and _shape_texts(entries[name]) != texts:
+            name = ",".join(map("=".join, sorted(texts.items())))
+        entries.setdefault(name, shapes)
+    return entries
+
+
+def _shape_texts(shapes: Given) -> dict[str, str]:
     try:
-        sizes = [checked_shape(name, shape) for name, shape in shapes.items()]
-        return ",".join("x".join(map(size_text, each)) for each in sizes)
+        return {n: "x".join(map(size_text, checked_shape(n, each))) for n, each in shapes.items()}
     except AttributeError:
         raise Error(
             f"cannot read the shapes {shapes!r}; write them like {{'input_ids': (1, 128)}}"

@@ -34,6 +34,15 @@ class Options:
     # Set by adaptive fusion: contractions with these weights lose their epilogue to a new kernel.
     split_weights: frozenset[str] = frozenset()
 
+    def rounding(self) -> tuple[str, ...]:
+        """The choices that lower the precision, as the command line spells them."""
+        chosen = {
+            f"--weights {self.precision.value}": self.precision is not Precision.SOURCE,
+            "--activations fp16": self.half_activations,
+            "--arithmetic fp16": self.target.capabilities.half_arithmetic,
+        }
+        return tuple(flag for flag, is_chosen in chosen.items() if is_chosen)
+
     @staticmethod
     def parse(
         weights: str = "source",

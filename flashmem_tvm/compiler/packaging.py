@@ -86,6 +86,7 @@ class PackageBuilder:
             min(lowered.narrowest_bits for lowered in self._stored),
             tuple(placed.layers for placed in self._placed),
             next(iter(self._stored)).graph.values,
+            next(iter(self._stored)).options.rounding(),
         )
         self._writer.finish(
             program.Program(

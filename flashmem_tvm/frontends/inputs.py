@@ -10,6 +10,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import limits
 from flashmem_tvm.frontends.shapes import Declared, Given
 from flashmem_tvm.frontends.tensor import compute_type
+from flashmem_tvm.support.wording import listed
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Inputs:
         if strangers := [name for name in self.values if name not in types]:
             raise Error(
                 f"a value was given for {strangers[0]!r}, but the model's inputs are "
-                f"{', '.join(map(repr, types)) or 'none'}; correct the name"
+                f"{listed(map(repr, types)) or 'none'}; correct the name"
             )
         return {
             name: _constant(name, value, self.shapes.get(name, types[name][0]), types[name][1])

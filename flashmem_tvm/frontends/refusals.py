@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.tensor import Misfit, Unsupported
 from flashmem_tvm.ir.sizes import NotFixed
+from flashmem_tvm.support.wording import last_line, listed
+
+_MAX_LINES = 8
 
 
 class RunTimeOperand(Unsupported):
@@ -62,15 +65,17 @@ class Refusals:
             raise
         except Exception as failure:
             # Operands that break an operator's rules surface as any exception of numpy's or TVM's.
-            detail = (str(failure).strip().splitlines() or [type(failure).__name__])[-1]
-            self.add(subject, f"invalid operands or attributes ({detail[:300]})", place)
+            self.add(subject, f"invalid operands or attributes ({last_line(failure)})", place)
 
     def lines(self) -> list[str]:
-        lines = []
-        for (subject, reason), places in self._places.items():
+        """Past a few, the causes are summed up by their subjects."""
+        lines, causes = [], list(self._places.items())
+        for (subject, reason), places in causes[:_MAX_LINES]:
             more = f" and {len(places) - 1} more" if len(places) > 1 else ""
             where = f" (at {places[0]!r}{more})" if places[0] else ""
             lines.append(f"{subject}: {reason}{where}")
+        if rest := dict.fromkeys(subject for (subject, _), _ in causes[_MAX_LINES:]):
+            lines.append(f"and {len(causes) - _MAX_LINES} more causes, in {listed(rest, 20)}")
         return lines
 
     def check(self, constant_inputs: Collection[str] = ()) -> None:

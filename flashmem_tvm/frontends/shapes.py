@@ -7,6 +7,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.emitter import Emitter
 from flashmem_tvm.ir import sizes as algebra
 from flashmem_tvm.ir.sizes import Extent, Shape, Variable
+from flashmem_tvm.support.wording import listed
 
 # A size is a number, the name of a symbol that inputs may share, or None when nothing is known.
 Declared = Sequence[int | str | None] | None
@@ -40,12 +41,7 @@ class InputShapes(dict[str, Shape]):
                 missing.append(name)
             self[name] = shapes.get(name, tuple(size for size in known if size is not None))
         if missing:
-            causes = ", ".join(f"{name!r} has shape {_shown(declared[name])}" for name in missing)
-            options = " ".join(f"--shape {name}={_template(declared[name])}" for name in missing)
-            raise Error(
-                f"every input size needs a value or a range at compile time, but {causes}; give "
-                f"them with {options}, where N is like 128 or 1..512 (in Python, shapes=)"
-            )
+            raise Error(_ask_for_shapes(declared, missing, set(symbols)))
 
     def require_steps(self, emitter: Emitter) -> None:
         """A variable knows only the ends of its range."""
@@ -100,6 +96,23 @@ def size_text(size: int | range | str | None) -> str:
     return "?" if size is None else str(size)
 
 
+def _ask_for_shapes(declared: Mapping[str, Declared], missing: list[str], known: set[str]) -> str:
+    """Asks only for inputs whose sizes do not follow from those before them."""
+    needed = []
+    for name in missing:
+        sizes = declared[name]
+        symbols = {size for size in sizes or () if isinstance(size, str)}
+        if sizes is None or None in sizes or not symbols <= known:
+            needed.append(name)
+        known |= symbols
+    causes = listed((f"{name!r} has shape {_shown(declared[name])}" for name in needed), 3)
+    options = listed((f"--shape {name}={_template(declared[name])}" for name in needed), 3, " ")
+    remedy = f"give {options}, where N is like 128 or 1..512 (in Python, shapes=)"
+    if any(name.startswith("past") for name in missing):
+        remedy += ". For a decoder, --max-length TOKENS and the shape of its tokens are enough"
+    return f"every input size needs a value or a range at compile time, but {causes}; {remedy}"
+
+
 def fits(sizes: Declared, shape: Sequence[int | range]) -> bool:
     return sizes is None or (
         len(sizes) == len(shape)
@@ -116,7 +129,7 @@ def check_fit(name: str, sizes: Declared, shape: Sequence[int | range]) -> None:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names))
+    return listed(map(repr, names))
 
 
 def _shown(sizes: Sequence[int | range | str | None] | None) -> str:

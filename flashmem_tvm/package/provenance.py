@@ -30,12 +30,14 @@ class Layer:
 class Provenance:
     """`narrowest_bits` is the lowest precision of any weight, activation or sum.
 
-    `values` are the inputs that were made constants.
+    `values` are the inputs that were made constants. `rounding` has the compiler's options that
+    lowered the precision, and is None where the package does not say.
     """
 
     narrowest_bits: int = 32
     layers: tuple[tuple[Layer, ...], ...] = ()  # by entry
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
+    rounding: tuple[str, ...] | None = None
 
     def to_json(self) -> str:
         layers = [[list(asdict(each).values()) for each in entry] for entry in self.layers]
@@ -44,7 +46,7 @@ class Provenance:
             for name, x in self.values.items()
         }
         fields = {"narrowest_bits": self.narrowest_bits, "layers": layers, "values": values}
-        return json.dumps(fields, separators=(",", ":"))
+        return json.dumps(fields | {"rounding": self.rounding}, separators=(",", ":"))
 
     @staticmethod
     def of(program: Program) -> "Provenance":
@@ -61,6 +63,8 @@ class Provenance:
                 name: np.array(x["data"], x["dtype"]).reshape(x["shape"])
                 for name, x in fields.get("values", {}).items()
             }
-            return Provenance(int(fields.get("narrowest_bits", 32)), layers, values)
+            noted = fields.get("rounding")
+            rounding = None if noted is None else tuple(map(str, noted))
+            return Provenance(int(fields.get("narrowest_bits", 32)), layers, values, rounding)
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise Error(f"the package's notes are damaged ({error}); compile it again") from error

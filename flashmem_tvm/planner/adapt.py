@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from flashmem_tvm.compiler.packaging import Compiled
-from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import replace_program
 from flashmem_tvm.package.program import Format, Program
 from flashmem_tvm.passes.split_fusions import epilogue_flops, weight_name
@@ -24,6 +23,7 @@ from flashmem_tvm.planner.rewrite import rewrite_kernels
 from flashmem_tvm.planner.simulate import Timeline, simulate
 from flashmem_tvm.profiling.estimates import find_profile
 from flashmem_tvm.profiling.profile import Profile
+from flashmem_tvm.support.atomic import atomic_path
 from flashmem_tvm.support.extras import require
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.support.units import parse_size
@@ -49,14 +49,11 @@ def compile_for_profile(
     build: Build, output: str | os.PathLike[str], brief: Brief, progress: Progress | None = None
 ) -> None:
     """`output` is replaced only if all goes well."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".flashmem-", dir=Path(output).parent) as folder:
-            os.replace(_adapt(build, Path(folder), brief, progress), output)
-    except OSError as error:
-        raise Error(
-            f"cannot write {output}: {error.strerror or error}; "
-            "choose a file in a folder that exists, is writable and has room"
-        ) from error
+    with (
+        atomic_path(output) as staged,
+        tempfile.TemporaryDirectory(prefix=".flashmem-", dir=staged.parent) as folder,
+    ):
+        os.replace(_adapt(build, Path(folder), brief, progress), staged)
 
 
 def _adapt(build: Build, folder: Path, brief: Brief, progress: Progress | None) -> Path:

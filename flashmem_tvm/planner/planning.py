@@ -61,7 +61,7 @@ class Subject:
         return Subject(program, least - Needs(program).min_room_bytes, least)
 
     def budget_bytes(self, asked_bytes: int | None) -> int:
-        return streaming_budget(self.min_budget_bytes, self.program.weight_bytes, asked_bytes)
+        return streaming_budget(self.program, self.min_budget_bytes, asked_bytes)
 
     def problem(
         self, brief: Brief, use_measured: bool = True, course: Course | None = None

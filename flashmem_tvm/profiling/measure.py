@@ -71,8 +71,8 @@ def measure(
 
 
 def _budget(package: Path, asked_bytes: int | None) -> int:
-    info = inspect(package)
-    return streaming_budget(info.min_budget_bytes, info.weight_bytes, asked_bytes)
+    least_bytes = inspect(package).min_budget_bytes
+    return streaming_budget(read_program(package), least_bytes, asked_bytes)
 
 
 @contextlib.contextmanager

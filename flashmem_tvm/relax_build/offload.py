@@ -10,17 +10,21 @@ from pathlib import Path
 import tvm
 from tvm import ir, relax, tirx
 
-from flashmem_tvm.compiler.api import compile_graphs
+from flashmem_tvm.compiler.api import compile_graphs, files_read
 from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.shapes import Given
+from flashmem_tvm.package.file import read_program
+from flashmem_tvm.profiling.budgets import budget_remedy
 from flashmem_tvm.relax_build import external
 from flashmem_tvm.relax_build.checks import check_function, check_interface
 from flashmem_tvm.relax_build.params import Params, bind_params
 from flashmem_tvm.relax_build.to_graph import leaf_types, leaves, nested, to_graph
 from flashmem_tvm.runtime import inspect
 from flashmem_tvm.runtime.engine import budget_in_bytes, device_choice
-from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.atomic import atomic_write, refuse_overwriting
+from flashmem_tvm.support.faults import explaining_faults
+from flashmem_tvm.support.wording import listed
 
 FilePath = str | os.PathLike[str]
 
@@ -59,7 +63,9 @@ def transform(
     engine = external.EngineOptions(budget_in_bytes(budget), *device_choice(device))
 
     @tvm.transform.module_pass(opt_level=0, name="flashmem.transform")
+    @explaining_faults("flashmem.transform")
     def offload(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        refuse_overwriting([side_file], files_read(None, tuning, None))
         chosen = {name: _inlined(module, name) for name in _choose(module, functions)}
         for name, function in chosen.items():
             check_function(name, function)
@@ -68,7 +74,7 @@ def transform(
             check_interface(name, function, bound[name])
         known = {each.name for function in chosen.values() for each in function.params}
         if strangers := [name for name in shapes or () if name not in known]:
-            raise Error(f"shapes has {strangers[0]!r}; choose from {', '.join(sorted(known))}")
+            raise Error(f"shapes has {strangers[0]!r}; choose from {listed(sorted(known))}")
         graphs = {
             name: to_graph(module, each, bound[name], shapes or {}) for name, each in chosen.items()
         }
@@ -151,7 +157,8 @@ def _check_package(package: Path, budget_bytes: int, linked: bool) -> None:
     if 0 < budget_bytes < needed_bytes:
         raise Error(
             f"a budget of {budget_bytes} bytes is too small for this module: it needs at least "
-            f"{needed_bytes} ({needed_bytes / (1 << 20):.1f} MiB); raise it, or lower page_size"
+            f"{needed_bytes} ({needed_bytes / (1 << 20):.1f} MiB); "
+            + budget_remedy(read_program(package), needed_bytes - budget_bytes)
         )
     if linked and size_bytes > external.MAX_LINKED_BYTES:
         raise Error(

@@ -10,6 +10,7 @@ from tvm import ir, relax
 from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.calls import tensor_dtype, tensor_shape
 from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.support.wording import listed
 
 # By parameter name; or, as `relax.frontend.detach_params` gives them, a list by function name.
 Params = Mapping[Any, Any] | Sequence[Any]
@@ -29,7 +30,7 @@ def bind_params(
         if key not in names and not (key in functions and _is_list(given[key])):
             raise Error(
                 f"params has {key!r}, which is no parameter of {' or '.join(functions)}; "
-                f"choose from {', '.join(names)}"
+                f"choose from {listed(names)}"
             )
     return {name: _bind(name, function, given) for name, function in functions.items()}
 
@@ -55,19 +56,19 @@ def _bind(name: str, function: relax.Function, given: Mapping[str, Any]) -> dict
     parameters, attributes = list(function.params), dict(function.attrs.items())
     declared = parameters[int(attributes.get("num_input", len(parameters))) :]
     values: dict[ir.Var, Any] = {}
-    listed = given[name] if _is_list(given.get(name)) else attributes.get("params")
-    if listed is not None:
+    arrays = given[name] if _is_list(given.get(name)) else attributes.get("params")
+    if arrays is not None:
         most = len(declared if "num_input" in attributes else parameters)
-        if len(listed) > most:
+        if len(arrays) > most:
             raise Error(
-                f"params has {len(listed)} arrays for {name}, which takes {most} weights; "
+                f"params has {len(arrays)} arrays for {name}, which takes {most} weights; "
                 "give one for each"
             )
-        values = dict(zip(parameters[len(parameters) - len(listed) :], listed, strict=True))
+        values = dict(zip(parameters[len(parameters) - len(arrays) :], arrays, strict=True))
     values |= {each: given[each.name] for each in parameters if each.name in given}
     if missing := [each.name for each in declared if each not in values]:
         raise Error(
-            f"{name} has weights without values: {', '.join(missing)}; give them as "
+            f"{name} has weights without values: {listed(missing)}; give them as "
             "flashmem.transform(params=...), since relax.build(params=...) comes after every pass"
         )
     return {parameter: _checked(parameter, value) for parameter, value in values.items()}

@@ -7,6 +7,7 @@ import numpy as np
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime.records import EntryInfo, TensorInfo
+from flashmem_tvm.support.wording import listed
 
 
 def match_inputs(
@@ -92,12 +93,12 @@ def _ranges(tensor: TensorInfo) -> str:
 
 
 def _list(tensors: Sequence[TensorInfo]) -> str:
-    return ", ".join(f"{t.name!r} {t.dtype}{_ranges(t)}" for t in tensors) or "no inputs"
+    return listed(f"{t.name!r} {t.dtype}{_ranges(t)}" for t in tensors) or "no inputs"
 
 
 def _explain_no_entry(entries: Sequence[EntryInfo], shapes: Mapping[str, Sequence[int]]) -> str:
-    given = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
-    offered = "; ".join(f"{entry.name}: {_list(entry.inputs)}" for entry in entries)
+    given = listed(f"{name!r} {list(shape)}" for name, shape in shapes.items())
+    offered = listed((f"{entry.name}: {_list(entry.inputs)}" for entry in entries), 3, "; ")
     return f"no entry takes {given or 'no inputs'}; give the inputs of one of these: {offered}"
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime.toolchain import build, library
-from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.atomic import atomic_write, refuse_overwriting
 from flashmem_tvm.support.units import format_size
 
 # x86-64 code reaches only 2 GiB across a library, and the rest of the library needs some of that.
@@ -47,7 +47,10 @@ def export(
             else:
                 sources[f"{package.stem}.fmem"] = package
                 sources["lib/libflashmem.so"] = library("flashmem", toolchain)
-            for place, source in sources.items():
+            # A package may lie in the folder already, under the name that it gets there.
+            missing = {p: x for p, x in sources.items() if (folder / p).resolve() != x.resolve()}
+            refuse_overwriting([folder / place for place in missing], [package, toolchain])
+            for place, source in missing.items():
                 (folder / place).parent.mkdir(parents=True, exist_ok=True)
                 with open(source, "rb") as original, atomic_write(folder / place) as copy:
                     shutil.copyfileobj(original, copy)

@@ -9,6 +9,7 @@ import flashmem_tvm as flashmem
 from benchmarks.models import build, export_decoder
 from flashmem_tvm.runtime.pool import LocalPool
 from flashmem_tvm.tools.check.checking import check
+from tests.cli.invoke import printed
 from tests.frontends.harness import assert_close, floats, make_model
 
 MAX_LENGTH = 40
@@ -33,6 +34,26 @@ def test_shapes_share_their_pages_and_the_input_chooses_the_entry(tmp_path):
             assert_close(loaded.run({"x": x}), {"y": x @ weight})
         with pytest.raises(flashmem.Error, match=r"no entry takes 'x' \[3, 1024\].*2x1024"):
             loaded.run({"x": floats(3, 1024)})
+
+
+def test_shapes_in_another_order_are_entries_of_their_own(tmp_path):
+    nodes = [helper.make_node("Concat", ["a", "b"], ["y"], axis=0)]
+    model = make_model(nodes, {"a": floats(1), "b": floats(1)})
+    for each in model.graph.input:
+        each.type.tensor_type.shape.dim[0].dim_param = each.name
+    shapes = [{"a": (2,), "b": (3,)}, {"b": (2,), "a": (3,)}, {"b": (4,), "a": (1,)}]
+    flashmem.compile(model, tmp_path / "m.fmem", shapes=[*shapes, shapes[1], shapes[0]])
+    entries = flashmem.inspect(tmp_path / "m.fmem").entries
+    found = [(entry.name, *(x.shape[0] for x in entry.inputs)) for entry in entries]
+    assert found == [("2,3", 2, 3), ("a=3,b=2", 3, 2), ("4,1", 1, 4)]
+
+
+def test_the_command_repeats_a_decoder_from_an_empty_cache(decoder, tmp_path):
+    np.savez(tmp_path / "in.npz", input_ids=[[5, 9, 2, 7]])
+    files = ("--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz")
+    printed("run", decoder[2], *files, "--repeat", 3)
+    expected = decoder[0](torch.tensor([[5, 9, 2, 7]])).logits.detach().numpy()
+    assert_close(dict(np.load(tmp_path / "out.npz")), {"logits": expected}, 1e-4)
 
 
 # GPT-Neo's alternate layers see only the last five tokens, and Llama's positions are rotary.

@@ -9,12 +9,15 @@ import subprocess
 import numpy as np
 import pytest
 
+import flashmem_tvm as flashmem
 from flashmem_tvm import Error
 from flashmem_tvm.tools.export import export
 from tests.choosing_model import write_doubler
+from tests.frontends.harness import assert_close, floats, run_onnxruntime
 from tests.runtime.packages import write_chain
 from tests.runtime.test_library import foreign_needs, output_of
 from tests.runtime.test_reading import cached_fraction, evict
+from tests.small_models import dense
 from tests.tools.apps import build_example, run_example
 
 LIBRARY = "lib/libflashmem_mon_mod_le_v2.so"
@@ -55,7 +58,9 @@ def test_the_example_runs_the_folders_package_within_its_budget(
         (["0"], "input ids: int64, 160 bytes"),
         (["64MB"], "a number of MiB"),
         (["0.1"], "is too small for"),
-        (["0", "/dev/null", "/dev/null", "/dev/null"], "not its input's"),
+        (["0", "/dev/null", "/dev/null", "/dev/null"], "has 0 bytes, and input ids takes 160"),
+        (["0", "--entry", "other"], "name or number after --entry"),
+        (["0", "--entry", "7"], "no entry 7"),
     ],
 )
 def test_the_example_explains_a_mistake(exported, programs, arguments, message):
@@ -75,10 +80,35 @@ def test_the_example_takes_an_inputs_sizes_and_prints_the_outputs(programs, tmp_
         assert f"output y: {2 * rows}x3\n" in run(f"x{suffix}", f"x{suffix}", "y").stdout
         assert (tmp_path / "y").read_bytes() == np.tile(2 * x, (2, 1)).tobytes()
     assert "input x: float32, 1..9x3\n" in run().stderr
-    mistakes = {"@5x3": "not its input's", "@4": "a size for each axis", "@10x3": "takes 1 to 9"}
+    mistakes = {"@5x3": "takes 60; write", "@4": "a size for each axis", "@10x3": "takes 1 to 9"}
     for suffix, message in mistakes.items():
         done = run(f"x{suffix}", f"x{suffix}", "y")
         assert done.returncode == 1 and message in done.stderr
+
+
+def test_the_example_runs_the_chosen_entry_and_spares_its_inputs(programs, tmp_path):
+    model, _ = dense(1)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    flashmem.compile(model, tmp_path / "m.fmem", shapes=[{"x": (1, 64)}, {"x": (3, 64)}])
+    (x := floats(3, 64)).tofile(tmp_path / "x")
+
+    def run(*arguments):
+        command = [programs / "run", "m.fmem", "0", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+
+    assert "--entry 1, or --entry 3x64\n" in run().stderr
+    for entry in ("1", "3x64"):
+        assert run("--entry", entry, "x", entry).returncode == 0
+        y = np.fromfile(tmp_path / entry, "float32").reshape(3, 64)
+        assert_close({"y": y}, run_onnxruntime(model, {"x": x}))
+    for output in ("./x", "m.fmem"):
+        assert "is also an input" in run("--entry", "1", "x", output).stderr
+
+
+def test_a_package_can_be_exported_to_its_own_folder(tmp_path):
+    before = write_doubler(tmp_path / "m.fmem").stat()
+    assert tmp_path / "m.fmem" in export(tmp_path / "m.fmem", tmp_path)
+    assert os.path.samestat(before, (tmp_path / "m.fmem").stat())
 
 
 def test_an_embedded_model_streams_from_its_librarys_file(exported, programs, large, tmp_path):

@@ -18,6 +18,7 @@ from flashmem_tvm.frontends.shapes import Declared, Given, InputShapes
 from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Tensor, compute_type
 from flashmem_tvm.ir.sizes import Shape, Size, bound
+from flashmem_tvm.support.wording import listed
 
 # The names that exporters give these inputs.
 MASK, POSITIONS, USE_CACHE = "attention_mask", "position_ids", "use_cache_branch"
@@ -41,7 +42,7 @@ class Decoder:
         if not pasts or not presents.keys() >= pasts.keys():
             raise Error(
                 "a maximum length needs inputs named past..., each with an output named present... "
-                f"to match, and the model takes {', '.join(inputs)}; export it with its cache"
+                f"to match, and the model takes {listed(inputs)}; export it with its cache"
             )
         if missing := [name for name in (MASK, POSITIONS) if name not in inputs]:
             raise Error(

@@ -5,11 +5,12 @@ rewrites each large tensor as a reference to external data in the model file its
 """
 
 import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import limits
@@ -40,6 +41,20 @@ def parse_model(path: Path) -> onnx.ModelProto:
             f"{path} is not an ONNX model, or is cut short ({failure}); download or export it again"
         ) from failure
     return model
+
+
+def external_files(path: Path) -> set[Path]:
+    """The files that the model's tensors name, whether or not they exist."""
+    locations, pending = set(), [parse_model(path)]
+    while pending:
+        message = pending.pop()
+        if isinstance(message, onnx.TensorProto):
+            locations |= {each.value for each in message.external_data if each.key == "location"}
+            continue
+        for field, value in message.ListFields():
+            if field.message_type is not None and field.message_type.name != "ValueInfoProto":
+                pending += [value] if isinstance(value, Message) else value
+    return {path.parent / os.fsdecode(location) for location in locations}
 
 
 def _strip(data: mmap.mmap, start: int, end: int, message: str, location: str, depth: int) -> bytes:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.support.wording import listed
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,12 @@ def compare(
     if shapes.keys() != expected.keys() or any(
         shapes[name] != expected[name] for name in shapes if name not in varying
     ):
+        ours, theirs = (
+            listed((f"{n!r} {list(shape)}" for n, shape in a.items() if b.get(n) != shape), 3)
+            for a, b in ((shapes, expected), (expected, shapes))
+        )
         raise Error(
-            f"the package's outputs are {shapes} and the model's are {expected}; "
+            f"the package's outputs are {ours or 'fewer'} and the model's are {theirs or 'fewer'}; "
             "check against the model that the package was compiled from"
         )
     return [_agreement(name, outputs[name], references[name]) for name in outputs]

@@ -30,6 +30,7 @@ class Verdict:
     passed: bool
     outputs: list[Agreement]
     first_wrong_layer: Agreement | None
+    remedy: str | None
 
 
 def check(
@@ -54,7 +55,8 @@ def check(
         tolerance = _TOLERANCES[provenance.narrowest_bits]
     fed = {**inputs, **provenance.values}
     varying = [tensor.name for tensor in program.entries[entry].outputs if tensor.sizes]
-    results = compare(outputs, run_reference(model, fed, is_decoder, entry_name), varying)
+    references = run_reference(model, fed, is_decoder, entry_name)
+    results = compare(outputs, references, varying)
     passed, culprit = all(each.error <= tolerance for each in results), None
     if not passed and provenance.layers:
         layers = provenance.layers[entry]
@@ -69,7 +71,36 @@ def check(
         with contextlib.closing(step_through(package, entry, layers, inputs, pool)) as steps:
             agreements = (compare({n: x}, {n: expected[n]}, [n])[0] for n, x in steps)
             culprit = next((each for each in agreements if each.error > tolerance), None)
-    return Verdict(device, tolerance, passed, results, culprit)
+    wrong = [(outputs[x.name], references[x.name]) for x in results if x.error > tolerance]
+    remedy = None if passed else _remedy(provenance, wrong)
+    return Verdict(device, tolerance, passed, results, culprit, remedy)
+
+
+def _remedy(provenance: Provenance, wrong: list[tuple[np.ndarray, np.ndarray]]) -> str:
+    """`wrong` has each output that failed, and its reference."""
+    same_model = "check that the package was compiled from this model"
+    if provenance.rounding:
+        return f"{same_model}, and try a higher precision than {' '.join(provenance.rounding)}"
+    if all(_is_one_step_off(*each) for each in wrong):
+        return (
+            "no integer is more than one step off, which is what a quantised value near a tie "
+            "gives; if the output is quantised, raise --tolerance to accept that"
+        )
+    if provenance.rounding is None and provenance.narrowest_bits < 32:
+        return f"{same_model}, and compile it again without any option that lowers its precision"
+    if provenance.narrowest_bits < 32:
+        return (
+            f"{same_model}. If so, the two runtimes round the model's own narrow numbers "
+            "differently; judge it by its task on real --inputs, and set --tolerance to match"
+        )
+    return f"{same_model}, and give real --inputs; if it still fails, please report the model"
+
+
+def _is_one_step_off(output: np.ndarray, reference: np.ndarray) -> bool:
+    is_narrow = output.dtype.kind in "iu" and output.itemsize <= 2
+    if not is_narrow or output.shape != reference.shape:
+        return False
+    return bool(np.abs(output.astype(np.int64) - reference).max(initial=0) <= 1)
 
 
 def _without_constants(

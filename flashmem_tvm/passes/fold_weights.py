@@ -10,6 +10,7 @@ from tvm import ir, relax
 from flashmem_tvm.ir.calls import is_control, operator_of, tensor_dtype, tensor_shape
 from flashmem_tvm.ir.graph import Graph
 from flashmem_tvm.ir.size_vars import sizes_in
+from flashmem_tvm.ir.sizes import bound_shape
 from flashmem_tvm.ir.weights import Codes, Weight
 from flashmem_tvm.passes.body import Body, Weights
 from flashmem_tvm.passes.on_host import run_on_host
@@ -63,7 +64,13 @@ def folded_outputs(graph: Graph) -> list[np.ndarray] | None:
     body = Body(FoldWeights(weights)(graph.module), weights)
     if list(body):
         return None
-    return [weight.read() for weight in map(body.weight, body.outputs()) if weight is not None]
+    arrays = (weight.read() for weight in map(body.weight, body.outputs()) if weight is not None)
+    return [
+        np.empty(bound_shape(graph.empty_outputs[name]), x.dtype)
+        if name in graph.empty_outputs
+        else x
+        for name, x in zip(graph.output_names, arrays, strict=False)
+    ]
 
 
 def _needs_a_run(module: tvm.IRModule, call: ir.Call) -> bool:

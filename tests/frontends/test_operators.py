@@ -267,3 +267,12 @@ def test_empty_past_drops_out_of_a_concatenation():
 )
 def test_columns_add_back_into_an_image(shape, image, block, attributes):
     check("Col2Im", floats(*shape), ints(*image), ints(*block), **attributes)
+
+
+def test_recurrence_over_no_steps_ends_in_zeros():
+    lstm = helper.make_node(
+        "LSTM", ["x", "w", "r", "", "", "h", "h"], ["", "y", "c"], hidden_size=3
+    )
+    inputs = {"x": floats(0, 2, 4), "h": floats(1, 2, 3)}
+    model = make_model([lstm], inputs, {"w": floats(1, 12, 4), "r": floats(1, 12, 3)}, ("y", "c"))
+    assert_close(run_on_constants(model, inputs), dict.fromkeys("yc", 0 * inputs["h"]))

@@ -191,7 +191,38 @@ def sharing(result: Result) -> str:
     return f"On {where}:\n\n{_table(['', ''], rows)}"
 
 
+def ranges(result: Result) -> str:
+    rows = []
+    for name, model in result["models"].items():
+        low, high = model["range"]
+        first = [name, f"{low} to {high}", f"{_error(model['error'])} in {model['sizes_checked']}"]
+        for size, times in model["times"].items():
+            ranged, exact = times["range_ms"], times["exact_ms"]
+            rows.append([*first, size, f"{ranged:.2f}", f"{exact:.2f}", f"{ranged / exact:.2f}"])
+            first = [""] * len(first)
+    header = [
+        "Model",
+        "Range",
+        "Error, in so many sizes",
+        "Size",
+        "Range, ms",
+        "Exact, ms",
+        "Ratio",
+    ]
+    return f"On {result['device']}:\n\n{_table(header, rows)}"
+
+
 TABLES: dict[str, Callable[[Result], str]] = {
     each.__name__: each
-    for each in (peers, overlap, paper, compression, rounding, families, generation, sharing)
+    for each in (
+        peers,
+        ranges,
+        overlap,
+        paper,
+        compression,
+        rounding,
+        families,
+        generation,
+        sharing,
+    )
 }

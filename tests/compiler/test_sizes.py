@@ -7,6 +7,7 @@ import torch
 import flashmem_tvm as flashmem
 from tests.compiler.sized import check, model_of
 from tests.frontends.harness import assert_close, floats, ints
+from tests.schedules.test_rules import under_oclgrind
 
 ATTENTION = """
 encoder (int64[batch, length] ids, float[batch, length] mask) => (float[?, ?, ?] y) {
@@ -194,3 +195,32 @@ def test_pytorchs_dynamic_sizes_become_ranges(exported, tmp_path):
     with flashmem.load(path) as model, torch.no_grad():
         for x in (floats(1, n, 6) for n in (2, 7, 20)):
             assert_close(model.run({"x": x}), {"output": module(torch.tensor(x)).numpy()})
+
+
+def test_a_decoder_takes_any_number_of_tokens_at_a_time(tmp_path):
+    text = """g (float[b, n, 4] x, float[b, past, 4] past_0, int64[b, total] attention_mask,
+                 int64[b, n] position_ids) => (float[b, n, 4] y, float[b, total, 4] present_0) {
+      present_0 = Concat<axis = 1>(past_0, x)
+      seen = Cast<to = 1>(attention_mask)   row = Unsqueeze(seen, one)
+      sum = MatMul(row, present_0)
+      places = Cast<to = 1>(position_ids)   column = Unsqueeze(places, two)
+      y = Add(sum, column) }"""
+    model, path = model_of(text, one=ints(1), two=ints(2)), tmp_path / "m.fmem"
+    flashmem.compile(model, path, shapes={"x": (1, range(1, 6), 4)}, max_length=12)
+    x = floats(1, 9, 4)
+    with flashmem.load(path) as loaded:
+        for start, stop in ((0, 5), (5, 6), (6, 9)):
+            wanted = x[:, :stop].sum(1) + np.arange(start, stop, dtype="float32")[None, :, None]
+            assert_close(loaded.run({"x": x[:, start:stop]}), {"y": wanted})
+
+
+def test_whole_models_are_clean_under_oclgrind_at_ragged_sizes(tmp_path):
+    script = """if True:
+        import pathlib, sys
+        import flashmem_tvm
+        from tests.compiler import sized
+        print(flashmem_tvm.devices()[0].name)
+        sized.check_ragged(pathlib.Path(sys.argv[1]))"""
+    printed, complaints = under_oclgrind("-c", script, tmp_path)
+    assert "Oclgrind" in printed
+    assert complaints == ""

@@ -191,6 +191,8 @@ def test_signatures_are_entries_that_share_their_variables(tmp_path):
         flashmem.compile(path, package)
     with flashmem.load(package) as model:
         assert [entry.name for entry in model.info.entries] == ["add", "peek", "load"]
+        assert model.run({"x": X}, entry="main").keys() == {x.name for x in model.outputs}
+        model.reset_state()
         assert X.nbytes <= model.info.state_bytes < MATRIX.nbytes
         for order in (("peek", "add", "add", "peek"), ("load", "add", "peek")):
             interpreter = Interpreter(str(path))

@@ -22,7 +22,7 @@ def test_one_build_serves_a_symbolic_size(by_attribute):
     n = ir.Var("n", "int64")
 
     def body(x):
-        rows = op.reshape(layer(x, W), [n * 2, -1])
+        rows = op.reshape(layer(x, W), [n * 2, W.shape[1] // 2])
         return op.nn.softmax(op.concat([rows, op.mean(rows, 0, keepdims=True)]), 0)
 
     attributes = {"tir_var_upper_bound": {"n": 9}} if by_attribute else {}

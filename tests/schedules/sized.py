@@ -4,12 +4,14 @@ Memory beyond the live sizes holds NaN, and the output must keep its marks there
 test_sized.py runs this under Oclgrind: python -m tests.schedules.sized FOLDER
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from tvm import ir, tirx
@@ -32,7 +34,7 @@ from flashmem_tvm.ir.expr import (
 )
 from flashmem_tvm.ir.kernel import Kernel, Reduction, read_kernel, write_kernel
 from flashmem_tvm.ir.stage import Reducer
-from flashmem_tvm.schedules import rule_for, schedule
+from flashmem_tvm.schedules import matmul, rule_for, schedule
 from flashmem_tvm.tuning.trial import write_trial
 from tests.schedules.sweep import items
 
@@ -184,9 +186,16 @@ def large_transpose():
     return transpose(1100, 1)
 
 
+@contextlib.contextmanager
 def paired():
-    """On a small GPU, its default has a tiling for small runs and one for large."""
-    return convolution(16, 16, 8)
+    """A case whose default, on a small GPU, has a tiling for small runs and one for large.
+
+    One that gains enough by itself would be too large to simulate.
+    """
+    with mock.patch.object(matmul, "_MIN_PAIRING_GAIN", 1.05):
+        matmul._choice.cache_clear()
+        yield convolution(16, 16, 8)
+    matmul._choice.cache_clear()
 
 
 CASES = [product, batches, convolution, softmax, row_maximum, column_sums, transpose]
@@ -234,4 +243,5 @@ def check(case, folder, runs=None, settings=settings_for, target=TARGETS["gpu"])
 if __name__ == "__main__":
     for each in CASES:
         print(*check(each(), sys.argv[1]))
-    check(paired(), sys.argv[1], settings=lambda rule: [rule.default()], target=SMALL_GPU)
+    with paired() as case:
+        check(case, sys.argv[1], settings=lambda rule: [rule.default()], target=SMALL_GPU)

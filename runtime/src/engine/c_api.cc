@@ -115,6 +115,14 @@ uint64_t max_spans(const flashmem::Program& program, const flashmem::Entry& entr
   return spans;
 }
 
+// "main" is also the first entry, and "1x32" is also "decode:1x32".
+bool has_alias(const flashmem::Entry& entry, bool is_first, std::string_view name) {
+  if (name == "main") return is_first;
+  const std::string_view own = entry.name;
+  const size_t start = own.size() - name.size();
+  return own.size() > name.size() && own[start - 1] == ':' && own.substr(start) == name;
+}
+
 }  // namespace
 
 const char* flashmem_last_error(void) { return last_error.data(); }
@@ -184,8 +192,10 @@ flashmem_status flashmem_package_find_entry(const flashmem_package* package, con
   return guarded([&] {
     const flashmem::Package& ours = *given(package).package;
     const auto& entries = ours.program.entries;
+    const auto has_name = [&](const auto& entry) { return !name || entry.name == name; };
+    const bool is_exact = std::any_of(entries.begin(), entries.end(), has_name);
     const auto found = std::find_if(entries.begin(), entries.end(), [&](const auto& entry) {
-      return (!name || entry.name == name) &&
+      return (is_exact ? has_name(entry) : has_alias(entry, &entry == entries.data(), name)) &&
              (!inputs || takes_shapes(ours, &entry - entries.data(), inputs, input_count));
     });
     if (found == entries.end()) {

@@ -95,6 +95,11 @@ class DeviceProbe:
         with open(path, "wb") as file:
             writer = Writer(file)
             self._offsets = [writer.add_page(0, self._data).file_offset for _ in range(pages)]
+            # Only a package can be given another program.
+            nothing = Plan(0, (), 1, ())
+            writer.finish(
+                Program("probe", 0, writer.chunk_bytes, 0, "", (), (), (), (), (), nothing)
+            )
 
     def arrange(self, chunk_bytes: int, staging_chunks: int) -> tuple[Program, int]:
         """The program, and the budget to load it with."""

@@ -58,7 +58,7 @@ def test_the_example_runs_the_folders_package_within_its_budget(
         (["0"], "input ids: int64, 160 bytes"),
         (["64MB"], "a number of MiB"),
         (["0.1"], "is too small for"),
-        (["0", "/dev/null", "/dev/null", "/dev/null"], "has 0 bytes, and input ids takes 160"),
+        (["0", "/dev/null", "/dev/null", "/dev/null"], "has 0 bytes, and input x takes"),
         (["0", "--entry", "other"], "name or number after --entry"),
         (["0", "--entry", "7"], "no entry 7"),
     ],

@@ -12,6 +12,8 @@ Shape = tuple[int | range, ...]
 # An editor turns dots into an ellipsis, and a hyphen into a dash.
 _SIZE = r"(\d{1,12})(?:\s*(?:\.\.\.?|[-\u2013\u2026])\s*(\d{1,12})(?::(\d{1,12}))?)?"
 _SHAPE = re.compile(rf"[\[(]?\s*({_SIZE}(\s*[x\u00d7*, ]\s*{_SIZE})*)?\s*,?\s*[\])]?", re.A | re.I)
+# A number with a comma before its thousands: only a leading zero, or an x before it, shows that.
+_THOUSANDS = re.compile(r"(?<!\d)(?<!\d\.)\d{1,3},0\d\d\b|(?<=\dx)\d{1,3},\d{3}$", re.I)
 _WORDS = {"true": "True", "false": "False", "inf": "1e999", "infinity": "1e999"}
 
 
@@ -46,8 +48,22 @@ def parse_run_shapes(
     return shapes
 
 
-def _named_shape(option: str, flag: str, example: str) -> tuple[str, Shape]:
+def _name_and_text(option: str, flag: str) -> tuple[str, str]:
+    """A name may hold anything, so it loses a space only where the `=` has one on each side."""
     name, _, text = flag.rpartition("=")
+    if name.endswith(" ") and text.startswith(" "):
+        name = name.rstrip()
+    text = " ".join(text.replace("\u2212", "-").split())
+    if grouped := _THOUSANDS.search(text):
+        raise Error(
+            f"{option} {flag!r} has {grouped[0]}, where a comma would separate two numbers; "
+            f"write {grouped[0].replace(',', '')}"
+        )
+    return name, text
+
+
+def _named_shape(option: str, flag: str, example: str) -> tuple[str, Shape]:
+    name, text = _name_and_text(option, flag)
     if not name or len(text) > 1000 or not _SHAPE.fullmatch(text.strip()):
         raise Error(f"cannot read {option} {flag!r}; write it like {option} {example}")
     shape: list[int | range] = []
@@ -66,7 +82,7 @@ def parse_values(flags: list[str] | None) -> dict[str, object]:
     """Each is a number, a truth value or a list of them, which the model's input gives a type."""
     values: dict[str, object] = {}
     for flag in flags or []:
-        name, _, text = flag.rpartition("=")
+        name, text = _name_and_text("--value", flag)
         text = re.sub(r"[a-z]+", lambda word: _WORDS.get(word[0], word[0]), text.strip().lower())
         try:
             value = ast.literal_eval(text)

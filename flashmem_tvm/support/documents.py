@@ -31,10 +31,17 @@ def read_document(path: str | os.PathLike[str], kind: str, version: int, record:
         fields = json.loads(Path(path).read_bytes()) if is_small_file else None
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}; check the path") from None
+    except json.JSONDecodeError as error:
+        raise Error(
+            f"{path} is not a FlashMem {kind}, or is cut short: it is not JSON at line "
+            f"{error.lineno}, column {error.colno} ({error.msg}); correct that, or {remedy}"
+        ) from None
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict) or fields.get("format") != f"flashmem-{kind}":
         raise Error(f"{path} is not a FlashMem {kind}, or is cut short; {remedy}")
+    if isinstance(fields.get("version"), str):
+        raise Error(f"{path} is damaged: its version is in quotes, and must be a number; {remedy}")
     if fields.get("version") != version:
         raise Error(
             f"{path} has {kind} version {fields.get('version')!r} and this release reads version "
@@ -56,6 +63,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         if not isinstance(value, dict):
             raise ValueError(f"{where} must be an object")
         fields = dataclasses.fields(kind)
+        if absent := [f.name for f in fields if f.name not in value]:
+            raise ValueError(f"{where}.{absent[0]} is missing")
         return kind(*(_decode(f.type, value.get(f.name), f"{where}.{f.name}") for f in fields))
     if issubclass(kind, enum.Enum):
         if not any(value == member.value for member in kind):
@@ -65,7 +74,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return value.encode(errors="replace").decode()
     if kind is bool and isinstance(value, bool):
         return value
-    if kind in (int, float) and type(value) in (int, kind) and 0 <= value < _MAX_NUMBER:
+    is_number = type(value) in (int, float) and 0 <= value < _MAX_NUMBER
+    if is_number and (kind is float or (kind is int and value == int(value))):
         return kind(value)
     expected = {str: "text", bool: "true or false", int: "a whole number from 0"}
     raise ValueError(f"{where} must be {expected.get(kind, 'a number from 0')}")

@@ -23,6 +23,8 @@ from flashmem_tvm.package.program import ALIGNMENT_BYTES
 from flashmem_tvm.passes.body import operator_of
 from flashmem_tvm.schedules.rule import Rule, Setting
 from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.notices import notify
+from flashmem_tvm.support.wording import listed
 from flashmem_tvm.tuning import version1
 
 FORMAT = "flashmem-tuning"
@@ -75,8 +77,11 @@ class Records:
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}; check the path") from error
         self._header = _checked_header(path, _parsed(header))
-        for line in lines:
-            self._take(_parsed(line))
+        records = {at: _parsed(line) for at, line in enumerate(lines, 2) if line.strip()}
+        for record in records.values():
+            self._take(record)
+        if skipped := [str(at) for at, record in records.items() if not isinstance(record, dict)]:
+            notify(f"{path} has lines that are not records, and are skipped: {listed(skipped)}")
 
     @staticmethod
     def find(path: Path) -> "Records":

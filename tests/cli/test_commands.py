@@ -121,6 +121,17 @@ def test_shapes_are_read_as_people_write_them():
             parse_shapes(flags)
 
 
+def test_spaces_are_ignored_and_a_comma_before_thousands_is_not_misread():
+    assert parse_shapes(["a = 1\u00a0x\u00a0128"]) == [{"a": (1, 128)}]
+    assert parse_shapes(["a=1,3,224,224"]) == [{"a": (1, 3, 224, 224)}]
+    assert parse_values(["a = \u22121", "b=1,0,100"]) == {"a": -1, "b": (1, 0, 100)}
+    for text, meant in {"1,024": 1024, "1x1,500": 1500, "1x1..2,048": 2048}.items():
+        with pytest.raises(flashmem.Error, match=f"write {meant}$"):
+            parse_shapes([f"a={text}"])
+    with pytest.raises(flashmem.Error, match=r"write 16000$"):
+        parse_values(["sr=16,000"])
+
+
 def test_ranges_include_their_end():
     for text in ("1x1..512", "[1, 1 .. 512]", "1x1...512", "1x1-512", "1\u00d71\u2026512"):
         assert parse_shapes([f"a={text}"]) == [{"a": (1, range(1, 513))}]

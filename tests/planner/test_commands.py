@@ -15,7 +15,7 @@ from flashmem_tvm.package.file import read_program
 from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.profiling.profile import Profile
 from flashmem_tvm.rpc_tools import local_tracker
-from tests.cli.invoke import flashmem
+from tests.cli.invoke import flashmem, printed
 from tests.runtime.packages import write_chain
 
 HOSTILE = '</title></td><script>alert(1)</script><img src=x onerror="alert(2)">&amp;'
@@ -103,7 +103,7 @@ def test_a_saved_plan_fits_other_weights_and_needs_no_solver(tmp_path, sample):
         (lambda text: text.replace('"version": 1', '"version": 2'), "has plan version 2"),
         (lambda text: text.replace('"keep_order": [', '"keep_order": [1, '), "every page once"),
         (lambda text: text.replace('"keep_order": [', '"keep_order": [-1, '), r"keep_order\[0\]"),
-        (lambda text: text.replace('"gates"', '"doors"'), "plan.gates must be a list"),
+        (lambda text: text.replace('"gates"', '"doors"'), "plan.gates is missing"),
     ],
 )
 def test_a_damaged_plan_is_refused_and_changes_nothing(tmp_path, sample, edit, message):
@@ -205,3 +205,12 @@ def test_a_trace_has_every_launch_and_byte_of_the_last_run(tmp_path, sample):
     for track in {each["tid"] for each in events}:
         own = [each for each in events if each["tid"] == track]
         assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in itertools.pairwise(own))
+
+
+@pytest.mark.parametrize("maps_pages", [False, True])
+def test_a_mapped_route_is_given_no_upload_rate(maps_pages, tmp_path, monkeypatch):
+    measured = dataclasses.replace(ESTIMATES["mali-g78"], maps_pages=maps_pages)
+    monkeypatch.setattr("flashmem_tvm.cli.planning.measure", lambda *_: measured)
+    lines = printed("profile", "m.fmem", "-o", tmp_path / "p.json").splitlines()
+    has_rates = {"GB/s" in line for line in lines if line.startswith("Upload")}
+    assert has_rates == {not maps_pages}

@@ -168,9 +168,9 @@ def test_everything_unsupported_is_listed_at_once():
     assert str(raised.value).splitlines()[1:-1] == [
         "  NonZero: operator is not supported (at 'first')",
         "  vendor.Mystery: operator is not supported",
-        "  Cast: type float64 is not supported",
         "  Reshape: its shape must be a constant, but depends on input 'shape'",
         "  Gather: index 2 is out of range for size 2",
+        "  output 'c': type float64 is not supported",
     ]
 
 

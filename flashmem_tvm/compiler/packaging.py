@@ -76,9 +76,8 @@ class PackageBuilder:
         entry, stored = placed.entry, self._stored[lowered]
         visits = (replace(visit, page=stored.pages[visit.page]) for visit in entry.visits)
         lookups = (replace(lookup, table=stored.tables[lookup.table]) for lookup in entry.lookups)
-        self._entries.append(
-            replace(entry, name=name, visits=tuple(visits), lookups=tuple(lookups))
-        )
+        entry = replace(entry, name=name, alias=lowered.graph.alias)
+        self._entries.append(replace(entry, visits=tuple(visits), lookups=tuple(lookups)))
 
     def finish(self) -> None:
         classes, target = tuple(self._classes), next(iter(self._stored)).options.target

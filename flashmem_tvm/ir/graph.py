@@ -64,6 +64,7 @@ class Graph:
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     empty_outputs: Mapping[str, Shape] = field(default_factory=dict)
     is_optional: bool = False
+    alias: str = ""  # another name that finds its entry
 
 
 @dataclass(frozen=True)

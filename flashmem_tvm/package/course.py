@@ -22,7 +22,6 @@ from flashmem_tvm.package.program import (
     Step,
     Tensor,
     Visit,
-    entries_named,
 )
 from flashmem_tvm.package.variables import Given, Variables, shape_text
 
@@ -63,7 +62,9 @@ class Course:
 def find_entry(program: Program, name: str | None = None, given: Given | None = None) -> int:
     """The first with this name or number, if there is one, that takes the given shapes."""
     names = [entry.name for entry in program.entries]
-    numbers = entries_named(names, name)
+    numbers = [
+        at for at, x in enumerate(program.entries) if name in (None, x.name, x.alias or None)
+    ]
     if not numbers and name not in [str(at) for at in range(len(names))]:
         raise Error(
             f"the package has no entry {name!r}; give one of {', '.join(dict.fromkeys(names))}, "

@@ -1,6 +1,5 @@
 """The program of a package. Fields are stored in the order declared here; see docs/format.md."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated
@@ -236,6 +235,7 @@ class Entry:
     variables: tuple[Variable, ...] = ()
     terms: tuple[Term, ...] = ()
     steps: tuple[Step, ...] = ()  # with none: every lookup, then every launch
+    alias: str = ""  # another name that finds it
 
 
 @dataclass(frozen=True)
@@ -265,10 +265,3 @@ class Program:
     options: str = ""  # the compiler's, as JSON
     scratch: tuple[int, ...] = ()  # the slot class of each scratch image
     half_arithmetic: bool = False  # whether a kernel computes in half precision
-
-
-def entries_named(names: Sequence[str], name: str | None) -> list[int]:
-    """Failing the name itself, "main" is the first entry, and "1x32" is also "decode:1x32"."""
-    exact = [at for at, own in enumerate(names) if name in (None, own)]
-    shapes = [at for at, own in enumerate(names) if own.endswith(f":{name}")]
-    return exact or ([0] if name == "main" else shapes)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.package.program import entries_named
 from flashmem_tvm.runtime.records import EntryInfo, TensorInfo
 from flashmem_tvm.support.wording import listed
 
@@ -19,7 +18,7 @@ def match_inputs(
         raise Error(f"inputs must be a dict from name to array, with {_list(entries[0].inputs)}")
     arrays = {name: _as_array(name, value) for name, value in inputs.items()}
     shapes = {name: array.shape for name, array in arrays.items()}
-    named = entries_named([entry.name for entry in entries], entry_name)
+    named = [index for index, entry in enumerate(entries) if _is_named(entry, entry_name)]
     # With no other entry to try, the runtime explains a size that is out of its range.
     suits = _has_fixed_sizes if len(named) == 1 else _is_in_range
     for index in named:
@@ -97,6 +96,10 @@ def _list(tensors: Sequence[TensorInfo]) -> str:
     return listed(f"{t.name!r} {t.dtype}{_ranges(t)}" for t in tensors) or "no inputs"
 
 
+def _is_named(entry: EntryInfo, name: str | None) -> bool:
+    return name in (None, entry.name, entry.alias or None)
+
+
 def _explain_no_entry(entries: Sequence[EntryInfo], shapes: Mapping[str, Sequence[int]]) -> str:
     given = listed(f"{name!r} {list(shape)}" for name, shape in shapes.items())
     offered = listed((f"{entry.name}: {_list(entry.inputs)}" for entry in entries), 3, "; ")
@@ -106,7 +109,7 @@ def _explain_no_entry(entries: Sequence[EntryInfo], shapes: Mapping[str, Sequenc
 def _explain_mismatch(
     entries: Sequence[EntryInfo], shapes: Mapping[str, tuple[int, ...]], entry_name: str | None
 ) -> str:
-    named = [entries[at] for at in entries_named([entry.name for entry in entries], entry_name)]
+    named = [entry for entry in entries if _is_named(entry, entry_name)]
     if not named:
         names = ", ".join(dict.fromkeys(repr(entry.name) for entry in entries))
         return f"the model has no entry {entry_name!r}; choose from {names}"

@@ -55,6 +55,7 @@ class EntryInfo:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     launches: int
+    alias: str = ""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

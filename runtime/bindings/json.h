@@ -105,7 +105,7 @@ inline Value describe(const flashmem_entry_info& from) {
   return object({FLASHMEM_FIELD(name),
                  Field("inputs", describe(from.inputs, from.min_inputs, from.input_count)),
                  Field("outputs", describe(from.outputs, from.min_outputs, from.output_count)),
-                 FLASHMEM_FIELD(launches)});
+                 FLASHMEM_FIELD(launches), FLASHMEM_FIELD(alias)});
 }
 
 inline Value describe(const flashmem_package_info& from, const Value& entries) {

@@ -131,6 +131,7 @@ typedef struct flashmem_entry_info {
   /* The same tensors with each axis at its least. An axis is fixed where the two agree. */
   const flashmem_tensor_info* min_inputs;
   const flashmem_tensor_info* min_outputs;
+  const char* alias; /* Another name that finds the entry, or "". */
 } flashmem_entry_info;
 
 /* Reads and verifies a package's program. Needs no device. */

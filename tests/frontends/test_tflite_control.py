@@ -191,6 +191,7 @@ def test_signatures_are_entries_that_share_their_variables(tmp_path):
         flashmem.compile(path, package)
     with flashmem.load(package) as model:
         assert [entry.name for entry in model.info.entries] == ["add", "peek", "load"]
+        assert [entry.alias for entry in model.info.entries] == ["main", "", ""]
         assert model.run({"x": X}, entry="main").keys() == {x.name for x in model.outputs}
         model.reset_state()
         assert X.nbytes <= model.info.state_bytes < MATRIX.nbytes
@@ -211,6 +212,7 @@ def test_signatures_can_be_chosen_and_each_gets_the_shapes_that_fit_it(tmp_path)
     assert list(load_entries(path, signature="load")) == ["load"]
     entries = load_entries(path, shapes, signature=["peek", "add"])
     assert list(entries) == ["peek:2x32", "peek:3x32", "add"]
+    assert [graph.alias for graph in entries.values()] == ["2x32", "3x32", ""]
     for options, message in (
         ({"signature": "train"}, r"(?s)FlexGradient.*--signature can choose from 'add'"),
         ({"signature": "Peek"}, "no signature 'Peek'; choose from 'add', 'peek', 'train', 'load'"),

@@ -28,7 +28,8 @@ def import_entries(
     """An entry for each of `variants`, of each signature that is chosen, or else that compiles.
 
     With one signature, entries have the names of the variants. With more they have the
-    signature's, and after a colon the variant's if it has several.
+    signature's, and after a colon the variant's if it has several. Released programs ask for the
+    first signature by the variant's name alone, so that is its alias.
     """
     model = read_model(path)
     if strangers := [name for name in chosen if name not in model.signatures]:
@@ -48,9 +49,11 @@ def import_entries(
             try:
                 entries |= {
                     entry: replace(
-                        import_signature(model, signature, given, state), is_optional=not is_needed
+                        import_signature(model, signature, shares[variant][name], state),
+                        is_optional=not is_needed,
+                        alias=variant if name == first and variant != entry else "",
                     )
-                    for entry, given in own.items()
+                    for entry, variant in own.items()
                 }
             except Error as error:
                 if is_needed:
@@ -76,13 +79,14 @@ def _with_choices(error: Error, name: str, model: ModelRecord) -> str:
     return f"{error}\nThat is the signature {name!r}; --signature can choose from {others}."
 
 
-def _named(model: ModelRecord, name: str, variants: Mapping[str, Inputs]) -> Mapping[str, Inputs]:
+def _named(model: ModelRecord, name: str, variants: Mapping[str, Inputs]) -> dict[str, str]:
+    """The variant that each entry of a signature is made from."""
     if len(model.signatures) == 1:
-        return variants
-    distinct: dict[str, Inputs] = {}
+        return {variant: variant for variant in variants}
+    distinct: dict[str, str] = {}
     for variant, given in variants.items():
-        if all(repr(given.shapes) != repr(each.shapes) for each in distinct.values()):
-            distinct[f"{name}:{variant}"] = given
+        if all(repr(given.shapes) != repr(variants[each].shapes) for each in distinct.values()):
+            distinct[f"{name}:{variant}"] = variant
     return distinct if len(distinct) > 1 else dict.fromkeys([name], *distinct.values())
 
 

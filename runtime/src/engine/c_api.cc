@@ -115,14 +115,6 @@ uint64_t max_spans(const flashmem::Program& program, const flashmem::Entry& entr
   return spans;
 }
 
-// "main" is also the first entry, and "1x32" is also "decode:1x32".
-bool has_alias(const flashmem::Entry& entry, bool is_first, std::string_view name) {
-  if (name == "main") return is_first;
-  const std::string_view own = entry.name;
-  const size_t start = own.size() - name.size();
-  return own.size() > name.size() && own[start - 1] == ':' && own.substr(start) == name;
-}
-
 }  // namespace
 
 const char* flashmem_last_error(void) { return last_error.data(); }
@@ -179,10 +171,11 @@ flashmem_status flashmem_package_get_entry(const flashmem_package* package, size
     const flashmem::Entry& entry = ours.program.entries[index];
     const flashmem_tensor_info* tensors = ours.tensors(index);
     const flashmem_tensor_info* least = ours.min_tensors(index);
-    export_struct({0, entry.name.c_str(), tensors, entry.inputs.size(),
-                   tensors + entry.inputs.size(), entry.outputs.size(), entry.launches.size(),
-                   max_spans(ours.program, entry), least, least + entry.inputs.size()},
-                  info);
+    export_struct(
+        {0, entry.name.c_str(), tensors, entry.inputs.size(), tensors + entry.inputs.size(),
+         entry.outputs.size(), entry.launches.size(), max_spans(ours.program, entry), least,
+         least + entry.inputs.size(), entry.alias()},
+        info);
   });
 }
 
@@ -192,10 +185,8 @@ flashmem_status flashmem_package_find_entry(const flashmem_package* package, con
   return guarded([&] {
     const flashmem::Package& ours = *given(package).package;
     const auto& entries = ours.program.entries;
-    const auto has_name = [&](const auto& entry) { return !name || entry.name == name; };
-    const bool is_exact = std::any_of(entries.begin(), entries.end(), has_name);
     const auto found = std::find_if(entries.begin(), entries.end(), [&](const auto& entry) {
-      return (is_exact ? has_name(entry) : has_alias(entry, &entry == entries.data(), name)) &&
+      return (!name || entry.name == name || (*name && std::string_view(entry.alias()) == name)) &&
              (!inputs || takes_shapes(ours, &entry - entries.data(), inputs, input_count));
     });
     if (found == entries.end()) {

@@ -314,6 +314,10 @@ class Decoder : private FieldReader {
       });
       entry.terms = records(4, [&] { return term(); });
       steps(entry);
+      if (std::string alias = text(); !alias.empty()) {
+        reserve(entry.aliases, 1);
+        entry.aliases.push_back(std::move(alias));
+      }
     }
 
     reserve(entry.departures, entry.visits.size());

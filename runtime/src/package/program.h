@@ -156,6 +156,7 @@ struct Entry {
     return {StepKind::kLaunches, 0, 0, all};
   }
   size_t value_count() const { return variables.size() + terms.size(); }
+  const char* alias() const { return aliases.empty() ? "" : aliases[0].c_str(); }
 
   std::string name;
   uint64_t arena_bytes;
@@ -172,6 +173,7 @@ struct Entry {
   std::vector<Term> terms;
   std::vector<Step> steps;
   std::vector<std::string> messages;  // Of the steps that require something.
+  std::vector<std::string> aliases;   // At most one. A string would outgrow version 1's charge.
 };
 
 // Its gates are in the visits.

@@ -165,7 +165,7 @@ def _page(cases: Sequence[TestCase], outcomes: Mapping[str, Outcome]) -> str:
 
 def _summary(causes: set[str]) -> str:
     matches = {
-        cause: re.fullmatch(r"type (\w+) is not supported", cause) for cause in sorted(causes)
+        cause: re.fullmatch(r"type (\w+) is not supported.*", cause) for cause in sorted(causes)
     }
     types = dict.fromkeys(match[1].split("_")[0] for match in matches.values() if match)
     others = [cause for cause, match in matches.items() if not match]

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,12 @@ def pytest_configure(config):
 def faults_stay_raw(monkeypatch):
     """Else a test could take a crash of the compiler's for a refusal."""
     monkeypatch.setattr("flashmem_tvm.support.faults._as_error", lambda _, fault: fault)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A suite that a shell starts in the background ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -167,7 +167,6 @@ def test_a_compile_that_is_cut_short_leaves_the_earlier_package(fault, tmp_path)
     (tmp_path / "m.fmem").write_bytes(b"earlier")
 
     def prepare():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         if fault == "full disk":
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 

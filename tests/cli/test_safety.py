@@ -69,7 +69,6 @@ def command_with(patch, *arguments):
     program = f"""
 import os, signal, sys, time, warnings, tvm
 from flashmem_tvm import __main__, passes
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @tvm.transform.module_pass(opt_level=0)
 def patched(module, _):

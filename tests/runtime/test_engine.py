@@ -311,13 +311,9 @@ def test_ctrl_c_stops_a_run_promptly(slow):
     with load(slow.path, budget_for(slow), read_rate="100kB/s") as model:
         # The timer's thread can only run because the GIL is released.
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         start = time.monotonic()
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                model.run(slow.inputs)
-        finally:
-            signal.signal(signal.SIGINT, previous)
+        with pytest.raises(KeyboardInterrupt):
+            model.run(slow.inputs)
     assert time.monotonic() - start < 3  # The whole run would take 47 s.
 
 

@@ -211,6 +211,10 @@ MODELS: dict[str, Spec] = {
         Size(partial(UNet, [320, 640, 1280, 1280], 2, 768, 8, 32), _latents(32, 77, 768)),
         Size(partial(UNet, [16, 16], 1, 12, 2, 4), _latents(8, 5, 12)),
     ),
+    "sd_unet_64": Spec(
+        Size(partial(UNet, [320, 640, 1280, 1280], 2, 768, 8, 32), _latents(64, 77, 768)),
+        Size(partial(UNet, [16, 16], 1, 12, 2, 4), _latents(12, 5, 12)),
+    ),
     "whisper_medium_encoder": Spec(
         Size(hf.whisper(hf.whisper_states, 1024, 24, 16, max_source_positions=180), _audio(180)),
         _TINY_WHISPER_ENCODER,

@@ -13,12 +13,15 @@ from flashmem_tvm.cli.output import describe, note_fallback, print_json, print_t
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.language import LanguageInfo, is_language, read_language
+from flashmem_tvm.package.provenance import PeakTensor, Provenance
 from flashmem_tvm.support import npz
 from flashmem_tvm.support.atomic import refuse_overwriting
 from flashmem_tvm.support.progress import track
 from flashmem_tvm.support.units import format_size
 from flashmem_tvm.tools.kernel_sources import write_kernels
 from flashmem_tvm.tools.report.perfetto import write_trace
+
+_NAMED_AT_PEAK = 5
 
 
 def devices(
@@ -121,8 +124,13 @@ def inspect(
     """Say what a package holds and how much memory it needs."""
     info, language = runtime.inspect(package), read_language(package)
     files = [] if kernels is None else write_kernels(package, kernels)
+    peak = Provenance.of(read_program(package)).peak
     if as_json:
-        more = {"language": language, "kernel_files": kernels and list(map(str, files))}
+        more = {
+            "language": language,
+            "peak_tensors": peak or None,
+            "kernel_files": kernels and list(map(str, files)),
+        }
         print_json(vars(info) | {name: each for name, each in more.items() if each is not None})
         return
     rows = [
@@ -130,6 +138,7 @@ def inspect(
         ("Weights", f"{format_size(info.weight_bytes)} in {info.pages} pages"),
         *[("Read only if chosen", f"{info.expert_pages} pages")] * (info.expert_pages > 0),
         ("Activations", format_size(info.arena_bytes)),
+        *_peak_rows(peak),
         *[("State", format_size(info.state_bytes))] * (info.state_bytes > 0),
         (
             "Smallest budget",
@@ -147,6 +156,14 @@ def inspect(
         rows += [("Input", describe(tensor)) for tensor in entry.inputs]
         rows += [("Output", describe(tensor)) for tensor in entry.outputs]
     print_table(rows)
+
+
+def _peak_rows(peak: Sequence[PeakTensor]) -> list[tuple[str, str]]:
+    named, rest = peak[:_NAMED_AT_PEAK], peak[_NAMED_AT_PEAK:]
+    lines = [f"{format_size(each.size_bytes)}: {each.name}" for each in named]
+    if rest:
+        lines.append(f"{format_size(sum(each.size_bytes for each in rest))}: {len(rest)} more")
+    return [("  at their peak" * (at == 0), line) for at, line in enumerate(lines)]
 
 
 def _language_rows(language: LanguageInfo) -> list[tuple[str, str]]:

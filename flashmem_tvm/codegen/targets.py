@@ -32,6 +32,11 @@ class Target:
     fast_local_memory: bool
     capabilities: Capabilities = Capabilities()
 
+    @property
+    def band_bytes(self) -> int:
+        """The least that a band's largest tensor has, so that its launch still fills the device."""
+        return 128 * self.busy_items
+
 
 TARGETS = {
     target.name: target

@@ -105,6 +105,7 @@ class PackageBuilder:
             tuple(placed.layers for placed in self._placed),
             next(iter(self._stored)).graph.values,
             options.rounding(),
+            peak=max(self._placed, key=lambda placed: placed.entry.arena_bytes).peak,
         )
         rest = program.Program(
             options.target.name,

@@ -53,6 +53,7 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
         half_activations=options.half_activations,
         for_any_shape=options.for_any_shape,
         split_weights=options.split_weights,
+        band_bytes=options.target.band_bytes,
     )
     for each in track(passes, "Running passes", progress):
         graph = map_graphs(graph, each)

@@ -73,6 +73,13 @@ def map_loads(expr: ir.Expr, replace: Callable[[ir.TensorLoad], ir.Expr]) -> ir.
     return tvm_ffi.structural_map(expr, (ir.TensorLoad, replace))
 
 
+def replaced(expr: ir.Expr, old: ir.Expr, new: ir.Expr) -> ir.Expr:
+    """With `new` for every part that is written like `old`."""
+    return tvm_ffi.structural_map(
+        expr, (type(old), lambda part: new if tvm_ffi.structural_equal(part, old) else part)
+    )
+
+
 def nodes_in(expr: ir.Expr, kind: type | tuple[type, ...]) -> list[ir.Expr]:
     """Every occurrence of a kind of node, innermost first."""
     found: list[ir.Expr] = []

@@ -42,6 +42,10 @@ class Kind(Enum):
     """What a kernel promises about its form. Each kind has one rule in `schedules`."""
 
     CONTRACTION = "contraction"  # one sum of left[b, m, k] * right[b, k, n], in float32
+    # Four reductions, in float32. The first is a sum of query[b, m, d] * key[b, j, d] for each j.
+    # The others share the axis j: the peak of a score that uses that sum, the sum of
+    # exp(score - peak), and the sum of something in proportion to that, times value[b, j, n].
+    ATTENTION = "attention"
     ROWS = "rows"  # reductions that all the columns of a row share
     POINTWISE = "pointwise"  # no promise: each result is computed by itself
 
@@ -112,6 +116,8 @@ class Kernel:
             return self.n.size if self.n.var in variables_in(reduction.value) else 1
 
         steps = sum(2 * each.k.size * columns(each) for each in self.reductions)
+        if self.kind is Kind.ATTENTION:
+            steps += 2 * self.reductions[0].k.size * (self.reductions[1].k.size - 1)
         return self.b.size * self.m.size * (self.n.size + steps)
 
     def classified(self) -> "Kernel":
@@ -210,6 +216,8 @@ def write_kernel(kernel: Kernel) -> tirx.PrimFunc:
     for each in kernel.reductions:
         per_column = kernel.n.var in variables_in(substitute(each.value, results))
         axes = kernel.axes if per_column else kernel.axes[:2]
+        if kernel.kind is Kind.ATTENTION and not partials:
+            axes += (kernel.reductions[1].k,)
         partial = new_buffer(each.result.name, [a.extent for a in axes], dtype_of(each.value))
         index = tuple(axis.var for axis in axes)
         block(Stage(partial, index, each.value, axes, (each.k,), each.reducer))
@@ -236,14 +244,20 @@ def read_kernel(function: tirx.PrimFunc) -> Kernel:
     *earlier, last = (read_block(realize) for realize in blocks_in(function.body))
     results = {stage.output: ir.Var(stage.output.name, dtype_of(stage.value)) for stage in earlier}
 
-    def value_of(stage: Stage) -> ir.Expr:
+    kind, ks = Kind(function.attrs[_KIND]), [stage.reduce_axes[0] for stage in earlier]
+    if kind is Kind.ATTENTION:
+        ks[2:] = ks[1], ks[1]
+
+    def value_of(stage: Stage, *k: Axis) -> ir.Expr:
         value = map_loads(stage.value, lambda at: results.get(at.source, at))
-        pairs = zip(stage.axes, last.axes, strict=False)
+        is_by_position = kind is Kind.ATTENTION and stage is earlier[0]
+        axes = (*last.axes[:2], ks[1]) if is_by_position else last.axes
+        pairs = (*zip(stage.axes, axes, strict=False), *zip(stage.reduce_axes, k, strict=True))
         return substitute(value, {own.var: shared.var for own, shared in pairs})
 
     reductions = tuple(
-        Reduction(results[stage.output], stage.reducer, stage.reduce_axes[0], value_of(stage))
-        for stage in earlier
+        Reduction(results[stage.output], stage.reducer, k, value_of(stage, k))
+        for stage, k in zip(earlier, ks, strict=True)
         if stage.reducer is not None
     )
     counts = [int(count) for count in function.attrs[_TILE_COUNTS]]
@@ -262,6 +276,6 @@ def read_kernel(function: tirx.PrimFunc) -> Kernel:
         value_of(last),
         last.predicate,
         tile_axes,
-        Kind(function.attrs[_KIND]),
+        kind,
         tuple(map(Operand.from_json, function.body.block.alloc_buffers, function.attrs[_OPERANDS])),
     )

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -258,6 +259,20 @@ def evaluate(size: Extent, values: Mapping[Variable, Any]) -> Any:
         return _FUNCTIONS[atom.kind](*(evaluate(each, values) for each in atom.operands))
 
     return sum(count * math.prod(map(value_of, m)) for m, count in terms_of(size).items())
+
+
+def substitute(size: Extent, values: Mapping[Variable, Extent]) -> Extent:
+    """With other sizes in the place of some variables."""
+    functions: dict[str, Callable[..., Extent]] = {"div": operator.floordiv, "mod": operator.mod}
+    functions |= {"min": minimum, "max": maximum, "less": less, "choose": choose}
+
+    def value_of(atom: Atom) -> Extent:
+        if isinstance(atom, Operation):
+            return functions[atom.kind](*(substitute(each, values) for each in atom.operands))
+        assert isinstance(atom, Variable)
+        return values.get(atom, of(atom))
+
+    return sum(count * product(map(value_of, m)) for m, count in terms_of(size).items())
 
 
 def bound(size: Extent) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tvm import ir
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.ir.bands import in_launch
 from flashmem_tvm.ir.declared import Declared
 from flashmem_tvm.ir.size_vars import read_size
 from flashmem_tvm.ir.sizes import Extent, Shape, bound_shape, is_fixed
@@ -13,9 +14,10 @@ from flashmem_tvm.lowering.arena import Lifetime, place_tensors
 from flashmem_tvm.lowering.choices import chosen_launch_of
 from flashmem_tvm.lowering.convention import Place, launch_of
 from flashmem_tvm.lowering.flow import Call, DeclaredCall, Flow, InPage, ReadBack, Storage
+from flashmem_tvm.lowering.peak import peak_tensors
 from flashmem_tvm.package import program
 from flashmem_tvm.package.program import ArgumentKind
-from flashmem_tvm.package.provenance import Layer
+from flashmem_tvm.package.provenance import Layer, PeakTensor
 from flashmem_tvm.passes.body import KernelCall
 from flashmem_tvm.schedules import Scheduled
 from flashmem_tvm.schedules.declared import Written
@@ -46,6 +48,7 @@ class PlacedEntry:
     layers: tuple[Layer, ...]
     state_shapes: tuple[tuple[int, str], ...]
     state_bytes: int
+    peak: tuple[PeakTensor, ...]
 
 
 def place_entry(
@@ -83,8 +86,10 @@ def place_entry(
             return chosen_launch_of(
                 *written_for(call.kernel), named, call.sizes, call.chosen, flow.terms
             )
-        places = list(map(place, call.operands))
-        return launch_of(*kernel_for(call.kernel), places, call.kernel.tile, flow.terms.term)
+        places, tile = list(map(place, call.operands)), call.kernel.tile
+        return launch_of(
+            *kernel_for(call.kernel), places, tile, lambda n: flow.terms.term(in_launch(n, tile))
+        )
 
     def terms(sizes: Sequence[Extent]) -> tuple[int, ...]:
         return () if is_fixed(sizes) else tuple(map(flow.terms.term, sizes))
@@ -133,4 +138,7 @@ def place_entry(
         () if is_straight else steps,
     )
     state_shapes = tuple((each.elements, each.dtype) for each in flow.states)
-    return PlacedEntry(entry, tables, layers, state_shapes, state_bytes)
+    named = zip((*flow.outputs, *flow.inputs), signature.outputs + signature.inputs, strict=True)
+    names = {storage: name for storage, (name, _) in named}
+    peak = peak_tensors(flow, names, {each.launch: each.name for each in layers})
+    return PlacedEntry(entry, tables, layers, state_shapes, state_bytes, peak)

@@ -27,6 +27,14 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class PeakTensor:
+    """One of the tensors that are alive when the arena is at its fullest."""
+
+    name: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
 class Provenance:
     """`narrowest_bits` is the lowest precision of any weight, activation or sum.
 
@@ -40,6 +48,7 @@ class Provenance:
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     rounding: tuple[str, ...] | None = None
     source: str | None = None
+    peak: tuple[PeakTensor, ...] = ()  # of the entry with the largest arena, largest first
 
     def to_json(self) -> str:
         layers = [[list(asdict(each).values()) for each in entry] for entry in self.layers]
@@ -49,6 +58,9 @@ class Provenance:
         }
         fields = {"narrowest_bits": self.narrowest_bits, "layers": layers, "values": values}
         fields |= {"rounding": self.rounding} | ({"source": self.source} if self.source else {})
+        fields |= (
+            {"peak": [[each.name, each.size_bytes] for each in self.peak]} if self.peak else {}
+        )
         return json.dumps(fields, separators=(",", ":"))
 
     @staticmethod
@@ -69,6 +81,7 @@ class Provenance:
             noted = fields.get("rounding")
             rounding = None if noted is None else tuple(map(str, noted))
             bits, source = int(fields.get("narrowest_bits", 32)), str(fields.get("source", ""))
-            return Provenance(bits, layers, values, rounding, source or None)
+            peak = tuple(PeakTensor(str(name), int(size)) for name, size in fields.get("peak", ()))
+            return Provenance(bits, layers, values, rounding, source or None, peak)
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise Error(f"the package's notes are damaged ({error}); compile it again") from error

@@ -10,6 +10,7 @@ import tvm
 from flashmem_tvm.encodings.precision import Precision
 from flashmem_tvm.ir.operands import Storage
 from flashmem_tvm.passes.annotate_launches import AnnotateLaunches
+from flashmem_tvm.passes.bands import RunInBands
 from flashmem_tvm.passes.body import Weights
 from flashmem_tvm.passes.choose_members import ChooseMembers
 from flashmem_tvm.passes.cut_weights import CutWeights
@@ -39,6 +40,7 @@ __all__ = [
     "PackPages",
     "Precision",
     "ReadRows",
+    "RunInBands",
     "SplitFusions",
     "Storage",
     "StoreState",
@@ -58,6 +60,7 @@ def pipeline(
     half_activations: bool = False,
     for_any_shape: bool = False,
     split_weights: Collection[str] = (),
+    band_bytes: int | None = None,
 ) -> list[tvm.transform.Pass]:
     return [
         FoldWeights(weights),
@@ -71,6 +74,7 @@ def pipeline(
         SplitFusions(weights, split_weights),
         CutWeights(weights, precision, page_bytes, for_any_shape),
         *([HalveActivations(weights)] if half_activations else []),
+        *([RunInBands(weights, band_bytes, page_bytes)] if band_bytes else []),
         LayOutTiles(weights, storage),
         StoreState(weights),
         PackPages(weights, page_bytes),

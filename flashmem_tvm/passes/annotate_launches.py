@@ -7,6 +7,7 @@ from collections import defaultdict
 import tvm
 from tvm import ir, relax
 
+from flashmem_tvm.ir.bands import is_banded
 from flashmem_tvm.ir.calls import packed_name
 from flashmem_tvm.ir.graph import FORK
 from flashmem_tvm.package.program import SlotClass
@@ -53,9 +54,12 @@ def _lifetimes(
     uses: dict[int, list[int]] = defaultdict(list)
     last_use: dict[ir.Var, int] = {}
     forks: list[int] = []
+    unbanded: list[int] = []
     for position, (_, value) in enumerate(body):
         if packed_name(value) == FORK:
             forks.append(position)
+        if (call := body.kernel_call(value)) is None or not is_banded(call.kernel):
+            unbanded.append(position)
         for operand in body.reads(value):
             if body.weight(operand) is None:
                 last_use[operand] = position
@@ -72,7 +76,9 @@ def _lifetimes(
         for use, next_use in itertools.pairwise(positions):
             between = bisect.bisect(others, next_use) - bisect.bisect(others, use)
             crosses_fork = bisect.bisect(forks, use) != bisect.bisect(forks, next_use)
-            if between >= _PAGES_BETWEEN_VISITS or crosses_fork:
+            # Every band of a chain needs all its pages.
+            in_chain = bisect.bisect_left(unbanded, use) == bisect.bisect(unbanded, next_use)
+            if (between >= _PAGES_BETWEEN_VISITS and not in_chain) or crosses_fork:
                 frees[use].append(page)
                 needs[next_use].append(page)
         frees[positions[-1]].append(page)

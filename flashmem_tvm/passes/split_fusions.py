@@ -9,7 +9,6 @@ import math
 from collections.abc import Collection
 
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
 
 from flashmem_tvm.ir.expr import (
@@ -17,6 +16,7 @@ from flashmem_tvm.ir.expr import (
     loads_in,
     new_buffer,
     nodes_in,
+    replaced,
     shape_of,
     variables_in,
     volume,
@@ -86,10 +86,7 @@ def split(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
     )
 
     def rest_after(head: ir.Expr) -> ir.Expr:
-        def replace(node: ir.Expr) -> ir.Expr:
-            return load(sums, [kernel.index]) if tvm_ffi.structural_equal(node, head) else node
-
-        return tvm_ffi.structural_map(kernel.value, (type(head), replace))
+        return replaced(kernel.value, head, load(sums, [kernel.index]))
 
     head = next((each for each in biased if result not in variables_in(rest_after(each))), result)
     if isinstance(rest := rest_after(head), ir.TensorLoad):

@@ -14,12 +14,13 @@ from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.sizes import Extent, Size
 from flashmem_tvm.package import program
 from flashmem_tvm.schedules.code import Code
+from flashmem_tvm.schedules.graph_attention import Attention
 from flashmem_tvm.schedules.matmul import Matmul
 from flashmem_tvm.schedules.pointwise import Pointwise
 from flashmem_tvm.schedules.rows import Rows
 from flashmem_tvm.schedules.rule import Rule, Setting
 
-RULES: tuple[type[Rule], ...] = (Matmul, Rows, Pointwise)
+RULES: tuple[type[Rule], ...] = (Matmul, Rows, Pointwise, Attention)
 
 
 @dataclass(frozen=True)

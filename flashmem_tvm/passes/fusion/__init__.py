@@ -1,7 +1,8 @@
 """Fusion: from one function per operator to one kernel per group of operators.
 
-`graph` takes the operators apart into stages, `groups` decides which stages share a kernel, and
-`kernels` writes each group as one kernel and chooses how its result is laid out in memory.
+`graph` takes the operators apart into stages, `attention` makes one node of each attention,
+`groups` decides which nodes share a kernel, and `kernels` writes each group as one kernel and
+chooses how its result is laid out in memory.
 """
 
 from collections import deque
@@ -10,6 +11,7 @@ import tvm
 from tvm import ir
 
 from flashmem_tvm.passes.body import Body, Weights
+from flashmem_tvm.passes.fusion.attention import fuse_attention
 from flashmem_tvm.passes.fusion.graph import read_graph
 from flashmem_tvm.passes.fusion.groups import find_groups
 from flashmem_tvm.passes.fusion.kernels import KernelBuilder
@@ -25,6 +27,7 @@ def Fuse(weights: Weights) -> tvm.transform.Pass:
     def fuse(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         body = Body(module, weights)
         graph = read_graph(body)
+        fuse_attention(graph)
         groups = find_groups(graph)
         builder = KernelBuilder(body, graph, groups)
         controls = deque(graph.controls)

@@ -29,6 +29,25 @@ class Contraction:
     weight: ir.TensorLoad | None
 
 
+@dataclass(frozen=True, eq=False)
+class Attention(Contraction):
+    """A contraction whose left operand comes from a softmax, along the reduction, of `score`.
+
+    `score` uses `product`, the sum over `depth` of query * key. `left` is in proportion to `share`,
+    which stands for the softmax. The kernel divides by the softmax's sum, `mass`, at its end, and
+    the result is 0 where `is_blank` holds.
+    """
+
+    depth: tuple[Axis, ...]
+    query: ir.Expr
+    key: ir.Expr
+    product: ir.Var
+    score: ir.Expr
+    share: ir.Var
+    mass: ir.Var
+    is_blank: ir.Expr | None
+
+
 def find_contraction(stage: Stage, weights: Mapping[ir.Var, Weight]) -> Contraction | None:
     product = stage.value
     if stage.reducer is not Reducer.SUM or not isinstance(product, tirx.Mul):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tvm import ir, relax, tirx
@@ -22,6 +23,7 @@ from flashmem_tvm.ir.sizes import Extent, NotFixed, Shape, bound, bound_shape, p
 from flashmem_tvm.ir.stage import Stage, read_operator, rebound
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.passes.body import Body
+from flashmem_tvm.passes.fusion.contraction import Attention
 
 # Kernels index with int32, and ragged edges reach a little past a tensor's end.
 _MAX_ELEMENTS = 1 << 30
@@ -34,6 +36,8 @@ class Node:
     position: int
     loads: list[ir.TensorLoad]
     consumers: list["Node"] = field(default_factory=list)
+    # If set, the node computes this in place of its stage's value, and `loads` are this one's.
+    attention: Attention | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,20 @@ class StageGraph:
     controls: list[ControlCall] = field(default_factory=list)
     # The outputs and the controls' operands, which are stored row-major in their own type.
     exposed: set[ir.Var] = field(default_factory=set)
+
+    def link(self, nodes: Sequence[Node]) -> None:
+        """Keeps those of `nodes` that an exposed buffer needs, and tells each its consumers."""
+        needed, live = set(self.exposed), []
+        for node in reversed(nodes):
+            if node.stage.output in needed:
+                live.append(node)
+                needed.update(at.source for at in node.loads)
+        self.nodes = {}
+        for node in reversed(live):
+            self.nodes[node.stage.output], node.consumers = node, []
+            for source in dict.fromkeys(at.source for at in node.loads):
+                if source in self.nodes:
+                    self.nodes[source].consumers.append(node)
 
 
 def read_graph(body: Body) -> StageGraph:
@@ -133,16 +151,8 @@ class _Reader:
         graph = self._graph
         graph.outputs = [self._on_device(self._buffer(each)) for each in self._body.outputs()]
         graph.exposed = {*graph.outputs, *(x for each in graph.controls for x in each.operands)}
-        needed, live = set(graph.exposed), []
-        for position, (stage, operator) in reversed(list(enumerate(self._stages))):
-            if stage.output in needed:
-                live.append((position, stage, operator, loads_in(stage.value)))
-                needed.update(at.source for at in live[-1][3])
-        for position, stage, operator, loads in reversed(live):
-            node = graph.nodes[stage.output] = Node(stage, operator, position, loads)
-            for source in dict.fromkeys(at.source for at in loads):
-                if source in graph.nodes:
-                    graph.nodes[source].consumers.append(node)
+        stages = enumerate(self._stages)
+        graph.link([Node(stage, name, at, loads_in(stage.value)) for at, (stage, name) in stages])
         return graph
 
     def _read_call(self, variable: ir.Var, call: ir.Call) -> None:

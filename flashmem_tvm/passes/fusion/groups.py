@@ -10,11 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import repeat
 
-from tvm import ir, tirx
+from tvm import ir
 
 from flashmem_tvm.ir.expr import (
     Simplifier,
-    dtype_of,
     linear_form,
     live_volume,
     nodes_in,
@@ -25,10 +24,9 @@ from flashmem_tvm.ir.expr import (
 )
 from flashmem_tvm.ir.sizes import Extent, Shape, bound
 from flashmem_tvm.passes.fusion.contraction import Contraction, find_contraction
+from flashmem_tvm.passes.fusion.costs import CHEAP_OPERATIONS, MAX_COST, cost_of, operations_of
 from flashmem_tvm.passes.fusion.graph import Node, StageGraph
 
-# Inlining can double an expression at every step, so its size is bounded: in loads and operations.
-_MAX_COST = 96
 # Views cost nothing, but each is a level of recursion while it is inlined.
 _MAX_DEPTH = 24
 # A reshape uses each of its indices several times, so a chain of them multiplies the copies of the
@@ -36,12 +34,8 @@ _MAX_DEPTH = 24
 _MAX_INDEX_COPIES = 48
 # An input is 12 bytes of a kernel's arguments, of which OpenCL promises only 1,024.
 _MAX_INPUTS = 32
-# Recomputing this many operations is cheaper than storing a tensor and loading it again.
-_CHEAP_OPERATIONS = 2
 # A row's work group also writes the row's results, so there must not be many more than it read.
 _MAX_BROADCAST = 8
-_COSTLY = (ir.Call, tirx.Div)
-_OPERATIONS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *_COSTLY)
 
 # For each axis of a stage, how far one step along it moves in the first reduction's flat result.
 Steps = Shape
@@ -73,19 +67,6 @@ def find_groups(graph: StageGraph) -> list[Group]:
     return sorted(set(owners.values()), key=lambda group: group.end.position)
 
 
-def _operations(node: Node) -> int:
-    """Arithmetic on values; what is costly counts as more than is ever worth repeating."""
-    return sum(
-        _CHEAP_OPERATIONS + 1 if isinstance(each, _COSTLY) else 1
-        for each in nodes_in(node.stage.value, _OPERATIONS)
-        if dtype_of(each) != "int32" or nodes_in(each, ir.TensorLoad)
-    )
-
-
-def _cost(node: Node, inlined: dict[ir.Var, int]) -> int:
-    return _operations(node) + sum(inlined.get(at.source, 1) for at in node.loads)
-
-
 def _depth(node: Node, inlined: dict[ir.Var, int]) -> int:
     return 1 + max((inlined.get(at.source, 0) for at in node.loads), default=0)
 
@@ -102,9 +83,13 @@ def _copies(node: Node, inlined: dict[ir.Var, list[int]]) -> list[int]:
     return [most[axis.var] for axis in node.stage.axes]
 
 
+def _contraction_of(graph: StageGraph, node: Node) -> Contraction | None:
+    return node.attention or find_contraction(node.stage, graph.weights)
+
+
 def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
     """Take consumers in order until one does not fit, and keep the longest run with one result."""
-    contraction = find_contraction(first.stage, graph.weights)
+    contraction = _contraction_of(graph, first)
     rows = live_volume(first.stage.axes)
     max_volume = bound(rows) * (
         1 if contraction else volume(first.stage.reduce_axes) * _MAX_BROADCAST
@@ -121,7 +106,7 @@ def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
                 heapq.heappush(waiting, (consumer.position, consumer))
         _, node = heapq.heappop(waiting)
         stage = node.stage
-        if node in owners or volume(stage.axes) > max_volume or _cost(node, costs) > _MAX_COST:
+        if node in owners or volume(stage.axes) > max_volume or cost_of(node, costs) > MAX_COST:
             break
         depths[stage.output] = 0 if stage.reducer else _depth(node, depths)
         read.update(at.source for at in node.loads if graph.nodes.get(at.source) not in steps)
@@ -132,13 +117,13 @@ def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
         if sum(copies.get(stage.output, ())) > _MAX_INDEX_COPIES:
             break
         if stage.reducer is not None and (
-            contraction or live_volume(stage.axes) != rows or find_contraction(stage, graph.weights)
+            contraction or live_volume(stage.axes) != rows or _contraction_of(graph, node)
         ):
             break
         if (found := _steps_of(graph, node, steps, rows)) is None:
             break
         steps[node] = found
-        costs[stage.output] = 1 if stage.reducer else _cost(node, costs)
+        costs[stage.output] = 1 if stage.reducer else cost_of(node, costs)
         # A view is free for its readers, and a contraction may keep partial sums in its result.
         is_view = isinstance(stage.value, ir.TensorLoad) and stage.output not in graph.exposed
         holds_sums = not contraction or str(stage.output.dtype) == "float32"
@@ -189,12 +174,12 @@ def _store_reused(graph: StageGraph, owners: dict[Node, Group]) -> None:
         readers[node] = set().union(*(readers[each] for each in node.consumers))
         repeated[node] = any(repeated[each] or _rereads(each, node) for each in node.consumers)
         is_operand = any(each in operands for each in node.consumers)
-        own = _operations(node)
+        own = operations_of(node)
         chain[node] = own + max((chain[each] for each in node.consumers), default=0)
         is_shared = len(readers[node]) > 1 or repeated[node] or is_operand
         # A contraction's inner loop has no time for a second load, be it only a concatenation.
         is_slow = len(node.loads) > 1 and (is_operand or (own > 0 and len(readers[node]) > 1))
-        is_slow |= is_shared and own > 0 and chain[node] > _CHEAP_OPERATIONS
+        is_slow |= is_shared and own > 0 and chain[node] > CHEAP_OPERATIONS
         if is_slow or node.stage.output in graph.exposed:
             owners[node] = Group(node)
             readers[node], repeated[node], chain[node] = {owners[node]}, False, 0
@@ -223,8 +208,8 @@ def _store_large(graph: StageGraph, owners: dict[Node, Group]) -> None:
     for node in graph.nodes.values():
         if node in owners:
             continue
-        cost, depth, own = _cost(node, costs), _depth(node, depths), _copies(node, copies)
-        is_costly = cost > _MAX_COST or (cost > _MAX_COST // 8 and _is_read_often(node))
+        cost, depth, own = cost_of(node, costs), _depth(node, depths), _copies(node, copies)
+        is_costly = cost > MAX_COST or (cost > MAX_COST // 8 and _is_read_often(node))
         if is_costly or depth > _MAX_DEPTH or sum(own) > _MAX_INDEX_COPIES:
             owners[node] = Group(node)
         else:

@@ -8,7 +8,7 @@ a transpose, whatever layout it was written in.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm_ffi
 from tvm import ir, relax, tirx
@@ -38,12 +38,13 @@ from flashmem_tvm.ir.expr import (
 )
 from flashmem_tvm.ir.graph import LAUNCH
 from flashmem_tvm.ir.indices import as_divisor
-from flashmem_tvm.ir.kernel import LANES, Kernel, Reduction
+from flashmem_tvm.ir.kernel import LANES, Kernel, Kind, Reduction
 from flashmem_tvm.ir.narrow import compute_dtype
 from flashmem_tvm.ir.size_vars import as_dimensions
 from flashmem_tvm.ir.sizes import Extent, Shape, bound, bound_shape, product
+from flashmem_tvm.ir.stage import Reducer
 from flashmem_tvm.passes.body import Body
-from flashmem_tvm.passes.fusion.contraction import as_matrices
+from flashmem_tvm.passes.fusion.contraction import Attention, Contraction, as_matrices
 from flashmem_tvm.passes.fusion.graph import ControlCall, Node, StageGraph, flat_type
 from flashmem_tvm.passes.fusion.groups import Group, Steps
 
@@ -64,11 +65,21 @@ class _Layout:
 
 
 @dataclass(frozen=True, eq=False)
+class _Reduced:
+    """A `Reduction` over natural axes."""
+
+    result: ir.Var
+    reducer: Reducer
+    axes: tuple[Axis, ...]
+    value: ir.Expr
+
+
+@dataclass(frozen=True, eq=False)
 class _Draft:
     """A group's expressions over its natural axes, and how those make up the kernel's."""
 
     dims: tuple[Axes, Axes, Axes]
-    reductions: Sequence[tuple[Node, Axes, ir.Expr]]
+    reductions: Sequence[_Reduced]
     indices: list[ir.Expr]
     value: ir.Expr
     layout: _Layout
@@ -81,7 +92,7 @@ class KernelBuilder:
         self._layouts: dict[ir.Var, _Layout] = {}
         self._operands: dict[ir.Var, ir.Expr] = dict(graph.supplied)
         self._matrices: dict[tuple[ir.Var, str], ir.Var] = {}
-        self._results: dict[ir.Var, ir.Var] = {}
+        self._results: dict[ir.Var, ir.Expr] = {}
         # Inputs that a control may write. Another name for one would not say when it was read.
         launches = (each for each in graph.controls if packed_name(each.call) == LAUNCH)
         operands = (graph.supplied.get(x) for each in launches for x in each.operands)
@@ -134,12 +145,10 @@ class KernelBuilder:
         assert group.contraction is not None
         product, (first,), end = group.contraction, group.reductions, group.end.stage
         axes = first.stage.axes + first.stage.reduce_axes
-        left = self._inline(product.left, axes)
-        k = self._memory_order(first.stage.reduce_axes, [left])
-        if product.weight is None:
-            right = self._inline(product.right, axes)
+        if isinstance(product, Attention):
+            reductions = self._attention(first, product)
         else:
-            right = self._weight_operand(product.weight, (product.b, k, product.n))
+            reductions = [self._sum_of_products(first, product)]
         position = offset_of([axis.var for axis in first.stage.axes], group.steps[first])
         indices = _indices_at(position, group.end, group.steps[group.end], axes)
         value = self._inline(self._element(group.end, indices), axes)
@@ -154,8 +163,38 @@ class KernelBuilder:
 
         order = [end.axes[dim] for dim in sorted(range(len(end.axes)), key=depth)]
         dims = (product.b, product.m, product.n)
-        reductions = [(first, k, tirx.Mul(left, right))]
         return _Draft(dims, reductions, indices, value, self._layout_for(group.end, order))
+
+    def _sum_of_products(self, node: Node, product: Contraction) -> _Reduced:
+        axes = node.stage.axes + node.stage.reduce_axes
+        left = self._inline(product.left, axes)
+        k = tuple(self._memory_order(node.stage.reduce_axes, [left]))
+        if product.weight is None:
+            right = self._inline(product.right, axes)
+        else:
+            right = self._weight_operand(product.weight, (product.b, k, product.n))
+        return _Reduced(self._results[node.stage.output], Reducer.SUM, k, tirx.Mul(left, right))
+
+    def _attention(self, node: Node, found: Attention) -> list[_Reduced]:
+        """As `Kind.ATTENTION` promises them. The node's result becomes their quotient."""
+        positions = node.stage.reduce_axes
+        query, key, score, left, right = (
+            self._inline(each, node.stage.axes + positions + found.depth)
+            for each in (found.query, found.key, found.score, found.left, found.right)
+        )
+        depth = tuple(self._memory_order(found.depth, [query]))
+        peak, sums = ir.Var("peak", "float32"), self._results[node.stage.output]
+        power, result = tirx.exp(tirx.Sub(score, peak)), tirx.Div(sums, found.mass)
+        if found.is_blank is not None:
+            result = tirx.Select(found.is_blank, tirx.const(0, "float32"), result)
+        self._results[node.stage.output] = result
+        weighted = tirx.Mul(substitute(left, {found.share: power}), right)
+        return [
+            _Reduced(found.product, Reducer.SUM, depth, tirx.Mul(query, key)),
+            _Reduced(peak, Reducer.MAX, positions, score),
+            _Reduced(found.mass, Reducer.SUM, positions, power),
+            _Reduced(sums, Reducer.SUM, positions, weighted),
+        ]
 
     def _map(self, group: Group) -> _Draft:
         end = group.end.stage
@@ -166,10 +205,14 @@ class KernelBuilder:
         for node in group.reductions:
             row = _indices_at(offset_of(indices, steps), node, group.steps[node], axes)
             value = self._inline(node.stage.at(row), axes + node.stage.reduce_axes)
-            reductions.append((node, self._memory_order(node.stage.reduce_axes, [value]), value))
+            k = tuple(self._memory_order(node.stage.reduce_axes, [value]))
+            assert node.stage.reducer is not None
+            reductions.append(
+                _Reduced(self._results[node.stage.output], node.stage.reducer, k, value)
+            )
         value = self._inline(self._element(group.end, indices), axes)
 
-        read = [value, *(each for _, _, each in reductions)]
+        read = [value, *(each.value for each in reductions)]
         order = self._memory_order(axes, read)
         own = dict(zip(axes, end.axes, strict=True))
         layout = self._layout_for(group.end, [own[axis] for axis in order])
@@ -177,15 +220,16 @@ class KernelBuilder:
             order = list(axes)
         order = [axis for axis in order if axis.size != 1]
         columns = [axis for axis in order if steps[axes.index(axis)] == 0]
-        if not columns and not (reductions and self._is_long(*reductions[0][1:], axes)):
+        if not columns and not (reductions and self._is_long(reductions[0], axes)):
             is_ragged = order and order[-1].size % LANES != 0 and layout.size == live_volume(axes)
             columns = order if is_ragged else order[-1:]
         rows = [axis for axis in order if axis not in columns]
         return _Draft(((), rows, columns), reductions, indices, value, layout)
 
-    def _is_long(self, k: Axes, value: ir.Expr, axes: Axes) -> bool:
+    def _is_long(self, reduced: _Reduced, axes: Axes) -> bool:
         """Whether a work group per result serves a reduction better than a work item per result."""
-        is_adjacent = self._memory_order([*axes, *k], [value])[-1] in k
+        k = reduced.axes
+        is_adjacent = self._memory_order([*axes, *k], [reduced.value])[-1] in k
         return volume(k) >= (_MIN_SHARED_REDUCTION if is_adjacent else max(volume(axes), 64))
 
     def _element(self, node: Node, indices: Sequence[ir.Expr]) -> ir.Expr:
@@ -283,12 +327,14 @@ class KernelBuilder:
             expr = simplify_indices(map_loads(expr, flat_load), natural)
             return simplify_indices(substitute(expr, values_of(merged)), Simplifier(merged))
 
-        reductions = []
-        for node, axes, value in draft.reductions:
-            assert node.stage.reducer is not None
-            k, result = Axis.new("k", live_volume(axes)), self._results[node.stage.output]
-            value = rewritten(value, spatial | {k: axes})
-            reductions.append(Reduction(result, node.stage.reducer, k, value))
+        is_attention = isinstance(group.contraction, Attention)
+        reductions: list[Reduction] = []
+        ks = {each.axes: Axis.new("k", live_volume(each.axes)) for each in draft.reductions}
+        for each in draft.reductions:
+            # Attention's first reduction is computed for each position of the others.
+            merged = {k: axes for axes, k in ks.items() if is_attention or axes == each.axes}
+            value = rewritten(each.value, spatial | merged)
+            reductions.append(Reduction(each.result, each.reducer, ks[each.axes], value))
         dtype = str(group.end.stage.output.dtype)
         if group.end.stage.output not in self._graph.exposed:
             dtype = compute_dtype(dtype)
@@ -298,7 +344,8 @@ class KernelBuilder:
         index = Simplifier(spatial).simplify(substitute(index, values_of(spatial)))
         output = new_buffer("y", [bound(draft.layout.size)], dtype)
         kernel = Kernel(tuple(inputs.values()), output, b, m, n, tuple(reductions), index, value)
-        return kernel.classified(), list(inputs)
+        kernel = replace(kernel, kind=Kind.ATTENTION) if is_attention else kernel.classified()
+        return kernel, list(inputs)
 
 
 def _indices_at(position: ir.Expr, node: Node, steps: Steps, axes: Axes) -> list[ir.Expr]:

@@ -87,7 +87,8 @@ def prepare(case: Case, fusion: str, tuning: Path | None, device: str | None) ->
 
 
 def _compile(case: Case, fusion: str, tuning: Path | None, rewritten: Path | None) -> None:
-    from flashmem_tvm.compiler.api import compile_graphs, load_entries
+    from flashmem_tvm.compiler.api import load_entries
+    from flashmem_tvm.compiler.graphs import compile_graphs
     from flashmem_tvm.compiler.options import Options
     from flashmem_tvm.planner.rewrite import rewrite_kernels
 

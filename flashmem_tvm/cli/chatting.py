@@ -78,7 +78,8 @@ def chat(
         if not model.tokenizer.has_template:
             if system is not None or values:
                 raise Error(f"{package} has no chat template; leave out --system and --value")
-            notify(f"{package} has no chat template, so each message is continued as plain text")
+            how = "answered by itself" if model.tokenizer.has_encoder else "continued as plain text"
+            notify(f"{package} has no chat template, so each message is {how}")
         note_fallback(device, model.device)
         conversation = model.conversation(**{"system": system} | values)
         session = _Session(model, conversation, settings, is_interactive, not as_json)
@@ -133,7 +134,7 @@ class _Session:
         return "".join(pieces), hit_rate(runs)
 
     def _begin(self, message: str) -> Iterator[str]:
-        if (tokenizer := self.model.tokenizer).has_template:
+        if (tokenizer := self.model.tokenizer).has_template or tokenizer.has_encoder:
             return self.conversation.reply(message, **self.settings)
         self.conversation.rewind(0)
         self.conversation.feed([*tokenizer.start_tokens, *tokenizer.encode(message)])

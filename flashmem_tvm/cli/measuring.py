@@ -53,7 +53,8 @@ def check(
     as_json: flags.Json = False,
 ) -> None:
     """Compare a package's answers with those of the model's own runtime on the CPU."""
-    from flashmem_tvm.tools.check import checking, language
+    from flashmem_tvm.frontends.pair import is_pair
+    from flashmem_tvm.tools.check import checking, language, pair
 
     pool = flags.choose_pool(device, tracker, key, toolchain)
     original = language.find_original(package, against)
@@ -64,6 +65,11 @@ def check(
         verdict = checking.check(
             package, Path(str(against)), arrays, pool, budget, tolerance, entry
         )
+    elif is_pair(original):
+        if text is not None or entry:
+            raise Error("a model with an encoder takes no --text or --entry; give its --inputs")
+        arrays = flags.given_or_sample_inputs(inputs, shape, package)
+        verdict = pair.check_pair(package, original, arrays, pool, budget, tolerance)
     elif inputs or shape or entry:
         raise Error("a language model takes no --inputs, --shape or --entry; give --text FILE")
     elif text is None:

@@ -149,7 +149,8 @@ def inspect(
         *[("Their sources", f"{len(files)} files in {kernels}")] * (kernels is not None),
     ]
     if language is not None:
-        print_table(rows + _language_rows(language))
+        encoded = info.inputs if language.has_encoder else ()
+        print_table([*rows, *_language_rows(language), *(("Input", describe(x)) for x in encoded)])
         return
     for entry in info.entries:
         rows += [("Entry", entry.name)] * (len(info.entries) > 1)
@@ -168,7 +169,9 @@ def _peak_rows(peak: Sequence[PeakTensor]) -> list[tuple[str, str]]:
 
 def _language_rows(language: LanguageInfo) -> list[tuple[str, str]]:
     takes = "text to continue, as it has no chat template"
-    if language.has_template:
+    if language.has_encoder:
+        takes = "its encoder's inputs"
+    elif language.has_template:
         takes = "messages, by its chat template"
     elif not language.has_tokenizer:
         takes = "only token ids, as it has no tokenizer"

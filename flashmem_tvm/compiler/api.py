@@ -7,24 +7,24 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from flashmem_tvm.compiler.graphs import compile_graphs
 from flashmem_tvm.compiler.language import compile_language_model
-from flashmem_tvm.compiler.options import Options
-from flashmem_tvm.compiler.packaging import Compiled, PackageBuilder
-from flashmem_tvm.compiler.stages import lower
+from flashmem_tvm.compiler.options import Options, token_count
+from flashmem_tvm.compiler.packaging import Compiled
+from flashmem_tvm.compiler.pair import compile_pair
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph, load_model
 from flashmem_tvm.frontends.inputs import Inputs
 from flashmem_tvm.frontends.language import is_language_model, read_language_model
 from flashmem_tvm.frontends.model_file import model_format
 from flashmem_tvm.frontends.onnx_format.wire import external_files
+from flashmem_tvm.frontends.pair import Entries, find_pair, import_pair, is_pair
 from flashmem_tvm.frontends.shapes import Given, checked_shape, size_text
 from flashmem_tvm.frontends.tflite_format.signatures import import_entries
 from flashmem_tvm.ir.declared import CacheType
 from flashmem_tvm.support.atomic import FilePath, atomic_write, refuse_overwriting
 from flashmem_tvm.support.faults import explaining_faults
-from flashmem_tvm.support.notices import notify
 from flashmem_tvm.support.progress import Progress
-from flashmem_tvm.tuning.records import Records
 
 
 def compile(
@@ -59,6 +59,7 @@ def compile(
     file's, which otherwise all become entry points.
     A language model is a GGUF file, a checkpoint's folder or "hf:ORG/NAME". Its `cache`, which is
     "fp32", "fp16" or "int8", holds `max_length` tokens, and a prompt goes `chunk` tokens at a time.
+    A folder with an ONNX encoder and its decoder takes `cache` and `max_length` too.
     `max_length` also keeps an ONNX decoder's cache on the device, and `cache` then applies to it.
     `weights` is "source", "fp16", "int8", "int6", "int5" or "int4". `activations` and `arithmetic`
     are "fp32" or "fp16", and `storage` is "texture" or "buffer". Smaller pages lower the smallest
@@ -71,6 +72,18 @@ def compile(
     options = Options.parse(
         weights, storage, target, page_size, activations, arithmetic, cache, chunk
     )
+    if is_pair(model):
+        others = {"values": values or None, "chunk": chunk, "signature": signature or None}
+        others |= {"example_inputs": example_inputs, "profile": profile, "budget": budget}
+        _refuse_given(
+            others | {"goal": None if goal == "cold" else goal}, "a model with an encoder"
+        )
+        refuse_overwriting([output], files_read(model, tuning, profile))
+        load_pair = explaining_faults("reading the model")(_load_pair)
+        entries = load_pair(model, shapes, max_extent, max_length, options.cache)
+        with explaining_faults("compiling"), atomic_write(output) as file:
+            compile_pair(model, entries, file, options, tuning, progress)
+        return
     if is_language_model(model):
         for_graphs = {
             "shapes": shapes if any(shapes or ()) else None,
@@ -133,6 +146,20 @@ def compile(
         compile_for_profile(build, output, brief, progress)
 
 
+def _load_pair(
+    model: FilePath,
+    shapes: Given | Sequence[Given] | None,
+    max_extent: int | None,
+    max_length: int | None,
+    cache: CacheType | None,
+) -> Entries:
+    first, *others = [shapes] if isinstance(shapes, Mapping) else list(shapes or [{}])
+    if others:
+        raise Error("an encoder takes one shape for each input; give a range, such as 1x1..512")
+    length = None if max_length is None else token_count(max_length, "max_length", least=2)
+    return import_pair(model, Inputs(first, {}, max_extent, length, cache))
+
+
 def _refuse_given(options: Mapping[str, object], what: str) -> None:
     if given := [name for name, value in options.items() if value is not None]:
         raise Error(f"the option {given[0]} does not apply to {what}; compile without it")
@@ -143,7 +170,11 @@ def files_read(model: Any, tuning: FilePath | None, profile: FilePath | None) ->
     yield from filter(None, (tuning, profile))
     if tuning is not None:
         yield from Path(tuning).glob("*.jsonl")
-    if isinstance(model, str | os.PathLike):
+    if is_pair(model):
+        folder, *models = dataclasses.astuple(find_pair(model))
+        yield from folder.glob("*.json")
+        yield from (each for path in models for each in files_read(path, None, None))
+    elif isinstance(model, str | os.PathLike):
         yield model
         if model_format(Path(model).absolute()) == "onnx":
             yield from external_files(Path(model).absolute())
@@ -161,6 +192,8 @@ def load_entries(
     cache: CacheType | None = None,
 ) -> dict[str, Graph]:
     """A graph for each entry point, by its name."""
+    if is_pair(model):
+        return _load_pair(model, shapes, max_extent, max_length, cache).graphs
     if is_language_model(model):
         raise Error(
             f"{model} is a language model, whose kernels have no settings to tune; "
@@ -217,31 +250,3 @@ def _shape_texts(shapes: Given) -> dict[str, str]:
         raise Error(
             f"cannot read the shapes {shapes!r}; write them like {{'input_ids': (1, 128)}}"
         ) from None
-
-
-def compile_graphs(
-    graphs: Mapping[str, Graph],
-    file: BinaryIO,
-    options: Options,
-    tuning: str | os.PathLike[str] | None = None,
-    progress: Progress | None = None,
-) -> Compiled:
-    """A package with an entry for each graph. This is the part that `flashmem.transform` shares."""
-    options = dataclasses.replace(options, for_any_shape=len(graphs) > 1)
-    records = None if tuning is None else Records.find(Path(tuning))
-    if records is not None and options.page_bytes is None:
-        page_bytes = records.page_bytes(next(iter(graphs.values())), options)
-        options = dataclasses.replace(options, page_bytes=page_bytes)
-    settings = None if records is None else records.setting
-    builder, entries = PackageBuilder(file, progress), []
-    for name, graph in graphs.items():
-        try:
-            entries.append(lower(graph, options, progress))
-        except Error as error:
-            if not graph.is_optional:
-                raise
-            notify(f"the entry {name!r} is left out, as {error}")
-            continue
-        builder.add_entry(name, entries[-1], settings)
-    builder.finish()
-    return Compiled(entries, settings)

@@ -1,7 +1,8 @@
 """The last stage: scheduling lowered graphs, and writing them into one package."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import BinaryIO
 
 import tvm
@@ -45,6 +46,15 @@ class Compiled:
 
     entries: Sequence[Lowered]
     settings: Settings | None
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a package holds for the text library, and the name of the model that it came from."""
+
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    reserved_bytes: int = 0
+    source: str | None = None
 
 
 class PackageBuilder:
@@ -98,14 +108,20 @@ class PackageBuilder:
         entry = replace(entry, name=name, alias=lowered.graph.alias, steps=steps)
         self._entries.append(replace(entry, visits=tuple(visits), lookups=tuple(lookups)))
 
-    def finish(self) -> None:
+    @property
+    def state_offsets(self) -> tuple[int, ...]:
+        return self._placed[0].state_offsets
+
+    def finish(self, extras: Extras | None = None) -> None:
+        extras = extras or Extras()
         classes, options = tuple(self._classes), next(iter(self._stored)).options
         provenance = Provenance(
             min(lowered.narrowest_bits for lowered in self._stored),
             tuple(placed.layers for placed in self._placed),
             next(iter(self._stored)).graph.values,
             options.rounding(),
-            peak=max(self._placed, key=lambda placed: placed.entry.arena_bytes).peak,
+            extras.source,
+            max(self._placed, key=lambda placed: placed.entry.arena_bytes).peak,
         )
         rest = program.Program(
             options.target.name,
@@ -121,6 +137,8 @@ class PackageBuilder:
             default_plan(self._pages, classes),
             provenance.to_json(),
             half_arithmetic=options.target.capabilities.half_arithmetic,
+            reserved_bytes=extras.reserved_bytes,
+            attachments=tuple(starmap(self._writer.add_attachment, extras.attachments.items())),
         )
         self._writer.finish(self._sets.added_to(rest, options.storage))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -59,6 +60,9 @@ class Builder(Emitter):
         # The size that stands for the value of such an input, outside regions.
         self.input_values: dict[relax.Var, Extent] = {}
         self._pasts: dict[relax.Var | Tensor, Past] = {}
+        # For random operators: a number for each, and the steps of the loops around this place.
+        self.streams = itertools.count()
+        self.loop_steps: list[Extent] = []
 
     def note_past(self, x: Tensor, past: Past) -> None:
         self._pasts[x if x.var is None else x.var] = past

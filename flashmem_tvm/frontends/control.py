@@ -227,7 +227,11 @@ def _trace_body(
 
     def fill() -> Sequence[Tensor]:
         nonlocal goes_on
-        goes_on, results = body(step, carried)
+        b.loop_steps.append(step)
+        try:
+            goes_on, results = body(step, carried)
+        finally:
+            b.loop_steps.pop()
         return results
 
     return _trace(b, fill), goes_on

@@ -40,6 +40,7 @@ from flashmem_tvm.ir.graph import (
 from flashmem_tvm.ir.size_vars import as_dimensions
 from flashmem_tvm.ir.sizes import Extent, Shape, Variable
 from flashmem_tvm.ir.weights import Weight
+from flashmem_tvm.package.program import SEED_INPUT
 
 
 @dataclass(eq=False)
@@ -90,6 +91,13 @@ class Emitter:
         self.inputs[name] = x.var
         x = Tensor.empty(shape, compute_type(dtype)) if 0 in shape else self._widened(x)
         return replace(x, half_type=half_type(dtype))
+
+    def seed(self) -> Tensor:
+        """The input that random operators share. Any region may be the first to ask for it."""
+        if SEED_INPUT not in self.inputs:
+            var = self.inputs[SEED_INPUT] = self.placeholder("seed", (), "int64").var
+            self._homes[var] = self._outermost
+        return Tensor((), "int64", var=self.inputs[SEED_INPUT])
 
     def add_state(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """A tensor that starts as zeros and stays on the device. `update_state` must follow."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from flashmem_tvm.ir.declared import Declared
 
+CANDIDATES = 64  # of a vocabulary that has as many
 KEY_BYTES = 8
 # With twice as many parts as candidates, few tokens beyond the candidates need to be ranked.
 _PARTS = 128

@@ -47,6 +47,7 @@ class PlacedEntry:
     tables: list[str]
     layers: tuple[Layer, ...]
     state_shapes: tuple[tuple[int, str], ...]
+    state_offsets: tuple[int, ...]
     state_bytes: int
     peak: tuple[PeakTensor, ...]
 
@@ -141,4 +142,4 @@ def place_entry(
     named = zip((*flow.outputs, *flow.inputs), signature.outputs + signature.inputs, strict=True)
     names = {storage: name for storage, (name, _) in named}
     peak = peak_tensors(flow, names, {each.launch: each.name for each in layers})
-    return PlacedEntry(entry, tables, layers, state_shapes, state_bytes, peak)
+    return PlacedEntry(entry, tables, layers, state_shapes, tuple(state_places), state_bytes, peak)

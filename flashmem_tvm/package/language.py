@@ -10,7 +10,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.program import Program
 
-DECODER_VERSION = 1
+DECODER_VERSION = 2  # Version 1 has no encoder.
 _FIRST_WORDS = struct.Struct("<4Q")
 
 
@@ -21,6 +21,7 @@ class LanguageInfo:
     chunk: int
     has_tokenizer: bool
     has_template: bool
+    has_encoder: bool = False
 
 
 def is_language(program: Program) -> bool:
@@ -38,11 +39,16 @@ def read_language(package: str | os.PathLike[str]) -> LanguageInfo | None:
     if len(table) < _FIRST_WORDS.size or xxh64_intdigest(table) != decoder.checksum:
         raise Error(f"{package} is damaged (its decoder table); copy or compile it again")
     version, vocabulary, max_length, chunk = _FIRST_WORDS.unpack_from(table)
-    if version != DECODER_VERSION:
+    if not 1 <= version <= DECODER_VERSION:
         raise Error(
             f"{package} has a decoder table of version {version}, and this release reads "
             f"{DECODER_VERSION}; upgrade FlashMem, or compile the model again"
         )
     return LanguageInfo(
-        vocabulary, max_length, chunk, "tokenizer" in attachments, "template" in attachments
+        vocabulary,
+        max_length,
+        chunk,
+        "tokenizer" in attachments,
+        "template" in attachments,
+        version > 1,
     )

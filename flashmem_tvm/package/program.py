@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated
 
+# The int64 input of a model that draws random numbers.
+SEED_INPUT = "flashmem_seed"
 ALIGNMENT_BYTES = 16 << 10
 CHECKSUM_BYTES = 8
 STAGING_STEP = 0

@@ -10,7 +10,8 @@ from pathlib import Path
 import tvm
 from tvm import ir, relax, tirx
 
-from flashmem_tvm.compiler.api import compile_graphs, files_read
+from flashmem_tvm.compiler.api import files_read
+from flashmem_tvm.compiler.graphs import compile_graphs
 from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.shapes import Given

@@ -11,6 +11,7 @@ import numpy as np
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime.host import Host, call, call_for_json, close_quietly
+from flashmem_tvm.runtime.inputs import match_inputs
 from flashmem_tvm.runtime.records import ConversationStats
 
 FilePath = str | os.PathLike[str]
@@ -38,6 +39,7 @@ class Tokenizer:
         self._model, self._text = model, text  # Dropping the model would close it.
         info = call_for_json(text["info"])
         self.has_template = bool(info["has_template"])
+        self.has_encoder = bool(info["has_encoder"])
         self.stop_tokens: list[int] = info["stop_tokens"]
         self.start_tokens: list[int] = info["start_tokens"]  # for a text that has no template
 
@@ -56,7 +58,7 @@ class Conversation:
     """
 
     def __init__(
-        self, model: object, host: Host, text: Any, system: str | None, values: Mapping[str, Value]
+        self, model: Any, host: Host, text: Any, system: str | None, values: Mapping[str, Value]
     ) -> None:
         self._model, self._host = model, host  # Dropping the model would close it.
         info = call_for_json(text["info"])
@@ -85,6 +87,13 @@ class Conversation:
     def reply(self, message: str, **settings: Unpack[Settings]) -> Iterator[str]:
         """The reply to a user's message, in pieces of whole characters, made as they are taken."""
         return self._pieces(self._begin(_utf8("the message", message), settings))
+
+    def encode(self, inputs: Mapping[str, Any]) -> None:
+        """Runs the model's encoder on arrays, by name, and forgets all tokens."""
+        entries = self._model.info.entries
+        has_encoder = self._model.tokenizer.has_encoder  # If not, the library says so.
+        arrays = match_inputs(entries, inputs, "encode")[1] if has_encoder else [np.zeros(1)]
+        call(self._module["encode"], *map(self._host.tensor_from, arrays))
 
     def feed(self, ids: Iterable[int]) -> np.ndarray:
         """Adds any number of tokens, and returns the last one's logits."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.package.program import SEED_INPUT
 from flashmem_tvm.runtime.records import EntryInfo, TensorInfo
 from flashmem_tvm.support.wording import listed
 
@@ -17,8 +18,10 @@ def match_inputs(
     if not isinstance(inputs, Mapping):
         raise Error(f"inputs must be a dict from name to array, with {_list(entries[0].inputs)}")
     arrays = {name: _as_array(name, value) for name, value in inputs.items()}
-    shapes = {name: array.shape for name, array in arrays.items()}
     named = [index for index, entry in enumerate(entries) if _is_named(entry, entry_name)]
+    if any(tensor.name == SEED_INPUT for index in named for tensor in entries[index].inputs):
+        arrays.setdefault(SEED_INPUT, np.asarray(0))
+    shapes = {name: array.shape for name, array in arrays.items()}
     # With no other entry to try, the runtime explains a size that is out of its range.
     suits = _has_fixed_sizes if len(named) == 1 else _is_in_range
     for index in named:
@@ -33,9 +36,13 @@ def match_inputs(
 def _wanted(
     shapes: Mapping[str, tuple[int, ...]], tensors: Sequence[TensorInfo]
 ) -> dict[str, tuple[int, ...]]:
-    """A package leaves out an input that never has elements, which a caller may give anyway."""
+    """A package leaves out an input that never has elements, and a seed that is never used."""
     names = {tensor.name for tensor in tensors}
-    return {name: shape for name, shape in shapes.items() if name in names or 0 not in shape}
+    return {
+        name: shape
+        for name, shape in shapes.items()
+        if name in names or not (0 in shape or name == SEED_INPUT)
+    }
 
 
 def entry_for_shapes(entries: Sequence[EntryInfo], shapes: Mapping[str, Sequence[int]]) -> int:

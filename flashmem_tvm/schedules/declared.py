@@ -12,7 +12,7 @@ from tvm.script.ir_builder import tirx as T
 from flashmem_tvm.codegen.opencl import generate
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.errors import Error
-from flashmem_tvm.ir import choices, declared, ordering
+from flashmem_tvm.ir import choices, declared, noise, ordering
 from flashmem_tvm.ir.recurrence import Convolution, DeltaRule
 from flashmem_tvm.ir.selection import JoinSelection, SelectParts
 from flashmem_tvm.package import program
@@ -27,6 +27,7 @@ from flashmem_tvm.schedules import (
     split_attention,
 )
 from flashmem_tvm.schedules.chosen import chosen_recipe
+from flashmem_tvm.schedules.noise import Noise
 from flashmem_tvm.schedules.ordering import Collect, MergeRuns, Suppress
 from flashmem_tvm.schedules.recipe import Recipe
 from flashmem_tvm.schedules.vector_product import VectorProduct
@@ -52,6 +53,7 @@ RECIPES: dict[type[declared.Declared], Callable[[Any, Target], Recipe[Any]]] = {
     choices.Tally: routing.Tally,
     choices.Chosen: chosen_recipe,
     choices.Mix: routing.Mix,
+    noise.Noise: Noise,
     ordering.MergeRuns: MergeRuns,
     ordering.Collect: Collect,
     ordering.Suppress: Suppress,

@@ -16,6 +16,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from flashmem_tvm.codegen.intrinsics import Intrinsic
+from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.expr import as_index, ceil_div, replaced
 from flashmem_tvm.ir.kernel import LANES, Kind, samples
@@ -27,6 +28,7 @@ from flashmem_tvm.schedules.writer import lanes, largest, real, spread, total
 
 _MIN_ITEMS = 32
 _MAX_SLICE_QUADS = 16
+_CORE_LOCAL_BYTES, _CORE_REGISTERS = 228_000, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -73,16 +75,15 @@ class _Tiling:
         return max(keys, self.weights_start + self.group_rows * self.pitch)
 
     @property
-    def blocks(self) -> int:
-        """An item's statistics are vectors, with a lane for each row."""
-        return ceil_div(self.rows, LANES)
+    def local_bytes(self) -> int:
+        return (self.stage_quads + self.items) * QUAD_BYTES
 
 
 class Attention(Rule):
     kind = Kind.ATTENTION
     name = "attention"
     knobs: ClassVar = {
-        "rows": (1, 2, 4, 8),
+        "rows": (1, 2, 4),
         "items_m": (1, 2, 4, 8, 16, 32),
         "items_n": (4, 8, 16, 32),
         "staged": (0, 1, 2),
@@ -107,7 +108,7 @@ class Attention(Rule):
         return (
             _MIN_ITEMS <= t.items <= target.max_group_size
             and 2 * t.rows <= target.register_quads
-            and (t.stage_quads + t.blocks * t.items) * QUAD_BYTES <= target.local_bytes
+            and t.local_bytes <= target.local_bytes
             and (is_smallest or t.group_rows <= power_of_two_above(self.kernel.m.extent))
         )
 
@@ -120,18 +121,9 @@ class Attention(Rule):
         return self._estimates(setting)[-1]
 
     def _estimates(self, setting: Setting) -> list[float]:
-        t, target, kernel = self._tiling(setting), self.target, self.kernel
-        found = []
-        for b, m, n, d, j in samples(
-            [a.size for a in (*kernel.axes, *(r.k for r in kernel.reductions[:2]))]
-        ):
-            groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
-            warps = ceil_div(groups, target.cores) * t.items / 32
-            busy = math.hypot(warps, target.busy_items / target.cores / 32)
-            steps = ceil_div(d, LANES) + t.items_n * t.quads
-            loads = t.rows + LANES * (1 if t.staged and target.fast_local_memory else 2)
-            found.append(ceil_div(j, t.stretch) * busy * (steps * (t.rows + loads) + 20 * t.rows))
-        return found
+        kernel, tiling = self.kernel, self._tiling(setting)
+        axes = (*kernel.axes[:3], kernel.reductions[1].k)
+        return [_estimate(tiling, each, self.target) for each in samples([a.size for a in axes])]
 
     def write(self, code: Code, setting: Setting) -> None:
         tiling, (b, m, n) = self._tiling(setting), (axis.size for axis in self.kernel.axes)
@@ -139,6 +131,25 @@ class Attention(Rule):
         with code.launch(sizes.product(grid), tiling.items) as (group, item):
             place = map(code.index, ("b", "group_m", "group_n"), code.digits(group, grid))
             _Group(code, tiling, item, *place).write()
+
+
+def _estimate(t: _Tiling, extents: Sequence[int], target: Target) -> float:
+    """Nanoseconds, by a fit to 700 timings of 12 shapes on an NVIDIA H200; elsewhere a ranking."""
+    b, m, n, positions = extents
+    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
+    turns, registers = ceil_div(groups, target.cores), 60 + LANES * t.rows * (t.quads + 2)
+    together = min(_CORE_LOCAL_BYTES // t.local_bytes, _CORE_REGISTERS // (registers * t.items), 32)
+    keys, values = t.slices * t.slice_quads, t.group_quads
+    jobs = t.slices * ceil_div(t.slice_quads, t.items_m) * (t.staged > 0)
+    jobs += ceil_div(values, t.items_m) * (t.staged == 2)
+    products, far_keys = t.rows * (keys + values), keys * (t.staged == 0)
+    waiting = 575 + 10 * products + 131 * jobs + 34 * keys + 303 * t.slices * (t.staged > 0)
+    waiting += 181 * far_keys + 121 * values * (t.staged < 2)
+    work = 0.85 * products + 6.2 * (keys + values) + 2.4 * jobs + 2.75 * t.rows * keys
+    work += 1.1 * far_keys * t.items_n
+    stretch_ns = ceil_div(turns, max(together, 1)) * waiting + turns * t.items / 32 * work
+    penalty = 1 if target.fast_local_memory else 1 + t.staged
+    return ceil_div(positions, t.stretch) * stretch_ns * penalty
 
 
 def _unscaled(factor: ir.Expr) -> tuple[ir.Expr, float]:
@@ -170,11 +181,12 @@ class _Group:
             self._batch | {kernel.m.var: code.clamped("m", each, kernel.m.size)}
             for each in self._numbers
         ]
-        self._stage, self._shared = code.local(t.stage_quads), code.local(t.blocks * t.items)
+        self._stage, self._shared = code.local(t.stage_quads), code.local(t.items)
         self._totals = self._filled(t.rows * t.quads, 0)
-        # The least float, since a score of minus infinity less itself would be NaN.
-        self._peaks = self._filled(t.blocks, float(np.finfo(np.float32).min))
-        self._masses = self._filled(t.blocks, 0)
+        # These two have a lane for each row. The peak starts at the least float, since minus
+        # infinity less itself would be NaN.
+        self._peaks = self._filled(1, float(np.finfo(np.float32).min))
+        self._masses = self._filled(1, 0)
 
     def _filled(self, count: int, value: float) -> ir.Var:
         array = self._code.private(count)
@@ -242,7 +254,7 @@ class _Group:
                     for step, keys in enumerate(self._keys(key, first + j_quad, start + d_quad)):
                         code.set(self._stage, key_at(step, d_quad, j_quad), keys)
                 code.barrier()
-            with code.loop(t.slice_quads, unroll=min(t.slice_quads, 2)) as d_quad:
+            with code.loop(t.slice_quads, unroll=min(t.slice_quads, 4)) as d_quad:
                 if t.staged:
                     places = (key_at(step, d_quad, self._x) for step in range(LANES))
                     steps = [code.let(self._stage[at], "keys") for at in places]
@@ -253,22 +265,14 @@ class _Group:
                     code.set(sums, at, Intrinsic.ADD_PRODUCTS(QUAD, sums[at], left, *steps))
         return [code.let(sums[at] * spread(scale * other), "products") for at in range(t.rows)]
 
-    def _by_row(self, values: Sequence[ir.Expr]) -> list[ir.Expr]:
-        padded = [*values, *[values[-1]] * (-len(values) % LANES)]
-        return [
-            self._code.let(pack(padded[at : at + LANES])) for at in range(0, len(padded), LANES)
-        ]
+    def _by_row(self, values: Sequence[ir.Expr]) -> ir.Expr:
+        return self._code.let(pack([*values, *[real(0)] * (LANES - len(values))]))
 
-    def _gathered(self, blocks: Sequence[ir.Expr]) -> list[list[ir.Expr]]:
-        """For each block, the values of all items with the same rows."""
-        code, t = self._code, self._t
-        for at, block in enumerate(blocks):
-            code.set(self._shared, at * t.items + self._item, block)
-        code.barrier()
-        return [
-            [self._shared[at * t.items + self._y * t.items_n + x] for x in range(t.items_n)]
-            for at in range(t.blocks)
-        ]
+    def _gathered(self, own: ir.Expr) -> list[ir.Expr]:
+        """The values of all items with the same rows."""
+        self._code.set(self._shared, self._item, own)
+        self._code.barrier()
+        return [self._shared[self._y * self._t.items_n + x] for x in range(self._t.items_n)]
 
     def _weigh(self, first: ir.Expr, products: Sequence[ir.Expr]) -> None:
         """Shares the weights, and brings what has been added up so far to their peak."""
@@ -290,24 +294,19 @@ class _Group:
             by_lane(self._peak.value, row, self._products.result, each, -math.inf)
             for row, each in enumerate(products)
         ]
-        peaks, factors = [], []
-        own = self._by_row([largest(lanes(each)) for each in scores])
-        for at, others in enumerate(self._gathered(own)):
-            peak = code.let(largest([self._peaks[at], *others]), "peak")
-            peaks.append(peak)
-            factors.append(code.let(tirx.exp(self._peaks[at] - peak), "factor"))
-            code.set(self._peaks, at, peak)
+        others = self._gathered(self._by_row([largest(lanes(each)) for each in scores]))
+        peak = code.let(largest([self._peaks[0], *others]), "peak")
+        factor = code.let(tirx.exp(self._peaks[0] - peak), "factor")
+        code.set(self._peaks, 0, peak)
         weight, masses = replaced(self._sums.value.a, self._mass.value, share), []
         for row, score in enumerate(scores):
-            block, lane = divmod(row, LANES)
-            shares = code.let(tirx.exp(score - spread(lane_of(peaks[block], lane))), "shares")
+            shares = code.let(tirx.exp(score - spread(lane_of(peak, row))), "shares")
             masses.append(total(lanes(shares)))
             weights = shares if weight.same_as(share) else by_lane(weight, row, share, shares, 0)
             code.set(self._stage, self._weight_at(row, self._x), weights)
             for at in range(row * t.quads, (row + 1) * t.quads):
-                code.set(self._totals, at, self._totals[at] * spread(lane_of(factors[block], lane)))
-        for at, (factor, mass) in enumerate(zip(factors, self._by_row(masses), strict=True)):
-            code.set(self._masses, at, self._masses[at] * factor + mass)
+                code.set(self._totals, at, self._totals[at] * spread(lane_of(factor, row)))
+        code.set(self._masses, 0, self._masses[0] * factor + self._by_row(masses))
 
     def _weight_at(self, row: int, quad: ir.Expr) -> ir.Expr:
         return self._t.weights_start + self._within[row] * self._t.pitch + quad
@@ -351,14 +350,13 @@ class _Group:
 
     def _store(self) -> None:
         code, t, kernel = self._code, self._t, self._code.kernel
-        blocks = self._gathered([code.let(self._masses[at]) for at in range(t.blocks)])
-        blocks = [code.let(total(each), "mass") for each in blocks]
+        mass = code.let(total(self._gathered(self._masses[0])), "mass")
         # A loop keeps the epilogue's code short, but must not index the registers of the main loop.
         finished, masses = code.private(t.rows * t.quads), code.private(t.rows, "float32")
         for at in range(t.rows * t.quads):
             code.set(finished, at, self._totals[at])
         for row in range(t.rows):
-            code.set(masses, row, lane_of(blocks[row // LANES], row % LANES))
+            code.set(masses, row, lane_of(mass, row))
         with code.loop(t.rows * t.quads, unroll=1) as at:
             row = self._numbers[0] + at // t.quads * t.items_m
             quad = self._first_quad + at % t.quads * t.items_n + self._x

@@ -2,10 +2,12 @@
 
 import dataclasses
 import struct
+from collections.abc import Sequence
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.language import DECODER_VERSION
-from flashmem_tvm.text.layout import DecoderLayout
+from flashmem_tvm.text.layout import DecoderLayout, Span
+from flashmem_tvm.text.opening import Guidance
 from flashmem_tvm.text.source import SamplingDefaults, TextSource
 from flashmem_tvm.text.template import compile_template
 from flashmem_tvm.text.tokenizer import compile_tokenizer
@@ -20,9 +22,13 @@ _SAMPLING = {
 }
 
 
-def attachments(source: TextSource, layout: DecoderLayout) -> tuple[dict[str, bytes], int]:
+def attachments(
+    source: TextSource, layout: DecoderLayout, guidance: Guidance | None = None
+) -> tuple[dict[str, bytes], int]:
     """The tables by name, and the host memory that they and one conversation take."""
-    tables = {"decoder": _decoder_table(source, layout)}
+    tables = {"decoder": _decoder_table(source, layout, DECODER_VERSION if guidance else 1)}
+    if guidance is not None:
+        tables["decoder"] += _encoder_part(guidance, layout)
     if source.tokenizer is not None:
         tables["tokenizer"] = compile_tokenizer(source)
         if (template := compile_template(source)) is not None:
@@ -30,15 +36,32 @@ def attachments(source: TextSource, layout: DecoderLayout) -> tuple[dict[str, by
     return tables, _reserved_bytes(tables, layout)
 
 
-def _decoder_table(source: TextSource, layout: DecoderLayout) -> bytes:
+def _decoder_table(source: TextSource, layout: DecoderLayout, version: int) -> bytes:
     spans = [layout.logits, *(span for span in layout.spans if span != layout.logits)]
-    words = [DECODER_VERSION, layout.vocabulary, layout.max_length, layout.chunk, layout.candidates]
+    words = [version, layout.vocabulary, layout.max_length, layout.chunk, layout.candidates]
     words += [min(layout.rewindable_tokens, layout.max_length), layout.switch_length]
-    words += [len(spans), *(field for span in spans for field in dataclasses.astuple(span))]
-    for tokens in (source.stop_tokens, source.start_tokens):
-        known = [token for token in tokens if 0 <= token < layout.vocabulary]
-        words += [len(known), *known]
+    words += _spans(spans) + _tokens(layout, source.stop_tokens, source.start_tokens)
     return struct.pack(f"<{len(words)}QdQddd", *words, *_sampling(source.sampling))
+
+
+def _encoder_part(guidance: Guidance, layout: DecoderLayout) -> bytes:
+    opening = guidance.opening
+    if not all(each and 0 <= min(each) <= max(each) < layout.vocabulary for each in opening):
+        raise Error("the decoder's first tokens are not in its vocabulary; check its config.json")
+    if len(opening) >= layout.max_length:
+        raise Error(f"the decoder opens with {len(opening)} tokens; give a larger --max-length")
+    rest = guidance.suppressed, guidance.suppressed_first, guidance.end_tokens
+    words = [*_spans(layout.encoded), len(opening), *_tokens(layout, *opening, *rest)]
+    return struct.pack(f"<{len(words)}Q", *words)
+
+
+def _spans(spans: Sequence[Span]) -> list[int]:
+    return [len(spans), *(field for span in spans for field in dataclasses.astuple(span))]
+
+
+def _tokens(layout: DecoderLayout, *lists: Sequence[int]) -> list[int]:
+    known = ([token for token in each if 0 <= token < layout.vocabulary] for each in lists)
+    return [word for each in known for word in (len(each), *each)]
 
 
 def _sampling(advice: SamplingDefaults) -> list[float]:

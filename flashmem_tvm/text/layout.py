@@ -28,3 +28,4 @@ class DecoderLayout:
     rewindable_tokens: int
     # If not 0, every position is rotated differently once the text is longer than this.
     switch_length: int = 0
+    encoded: tuple[Span, ...] = ()  # what an encoder leaves

@@ -68,11 +68,12 @@ class TextSource:
     start_tokens: tuple[int, ...] = ()  # What the model expects before a text without a template.
 
 
-def from_folder(folder: Path) -> TextSource:
+def from_folder(folder: Path, with_tokenizer: bool = True) -> TextSource:
     """Reads a checkpoint's folder."""
     settings = read_json(folder / "tokenizer_config.json")
     config = read_json(folder / "config.json")
-    tokenizer, start_tokens = read_folder(folder, settings, str(config.get("model_type")))
+    kind = str(config.get("model_type"))
+    tokenizer, start_tokens = read_folder(folder, settings, kind) if with_tokenizer else (None, ())
     template = _folder_template(folder, settings)
     generation = read_json(folder / "generation_config.json")
     # As in transformers, the older file counts only where the settings have no added tokens.

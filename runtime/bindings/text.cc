@@ -113,6 +113,23 @@ void feed(const Chat& chat, const ffi::Bytes& bytes, DLTensor* logits) {
                                    static_cast<float*>(room.data)));
 }
 
+// The encoder's inputs, in its order.
+void encode(const Chat& chat, ffi::PackedArgs arguments) {
+  std::vector<flashmem_buffer> buffers;
+  std::vector<const uint64_t*> shapes;
+  for (int i = 0; i < arguments.size(); ++i) {
+    const auto* tensor = arguments[i].cast<DLTensor*>();
+    buffers.push_back(host_buffer(tensor));
+    shapes.push_back(reinterpret_cast<const uint64_t*>(tensor->shape));
+  }
+  flashmem_run_options inputs{};
+  inputs.struct_size = sizeof inputs;
+  inputs.inputs = buffers.data();
+  inputs.input_count = buffers.size();
+  inputs.input_shapes = shapes.data();
+  check(flashmem_conversation_encode(chat.handle.get(), &inputs));
+}
+
 ffi::Bytes describe(const flashmem_conversation_info& info) {
   return json::object({{"length", info.length},
                        {"turns", info.turns},
@@ -133,6 +150,7 @@ ffi::Bytes describe(const flashmem_text_info& info) {
   return json::object({{"vocabulary", info.vocabulary},
                        {"max_length", info.max_length},
                        {"has_template", info.has_template},
+                       {"has_encoder", info.has_encoder},
                        {"stop_tokens", list(info.stop_tokens, info.stop_token_count)},
                        {"start_tokens", list(info.start_tokens, info.start_token_count)}})
       .text;
@@ -154,9 +172,10 @@ class ConversationModule final : public ffi::ModuleObj {
         return ffi::Bytes(step.text, step.text_bytes);
       });
     }
-    if (name == "begin") {
+    if (name == "begin" || name == "encode") {
+      const auto call = name == "begin" ? begin : encode;
       return Function::FromPacked(
-          [chat](ffi::PackedArgs arguments, ffi::Any*) { begin(*chat, arguments); });
+          [chat, call](ffi::PackedArgs arguments, ffi::Any*) { call(*chat, arguments); });
     }
     if (name == "feed") {
       return Function::FromTyped(

@@ -35,6 +35,7 @@ typedef struct flashmem_text_info {
   size_t stop_token_count;
   const int32_t* start_tokens; /* What the model expects before a text that has no template. */
   size_t start_token_count;
+  uint64_t has_encoder; /* Then a conversation begins with `encode`, or with `reply`. */
 } flashmem_text_info;
 
 /* Reads the package's tables, which count in the budget. Open one for each model. */
@@ -124,6 +125,11 @@ FLASHMEM_API flashmem_status flashmem_conversation_get_tokens(flashmem_conversat
                                                               int32_t* ids, size_t capacity,
                                                               size_t* count);
 
+/* Runs the model's encoder, keeps what the decoder needs of it, and forgets all tokens. Of `inputs`
+ * only `inputs`, `input_count` and `input_shapes` are used, as for the package's entry "encode".
+ * If it fails for another cause than their sizes, what was encoded before is lost. */
+FLASHMEM_API flashmem_status flashmem_conversation_encode(flashmem_conversation* conversation,
+                                                          const flashmem_run_options* inputs);
 /* Adds any number of tokens. `logits` is NULL, or room for `vocabulary` floats, which get the last
  * token's logits. */
 FLASHMEM_API flashmem_status flashmem_conversation_feed(flashmem_conversation* conversation,
@@ -177,11 +183,14 @@ typedef struct flashmem_step {
 /* Fills in the model's own settings, which are what a NULL `generation` means. */
 FLASHMEM_API flashmem_status flashmem_text_get_defaults(const flashmem_text* text,
                                                         flashmem_generation* generation);
-/* Begins the reply to a user's message. The turn is added by the first `next` that succeeds. */
+/* Begins the reply to a user's message. The turn is added by the first `next` that succeeds.
+ * A model with an encoder has no turns: this encodes the message at once, and is then `generate`.
+ */
 FLASHMEM_API flashmem_status flashmem_conversation_reply(flashmem_conversation* conversation,
                                                          const char* utf8, size_t size_bytes,
                                                          const flashmem_generation* generation);
-/* Begins to continue the conversation's tokens as they are. */
+/* Begins to continue the conversation's tokens as they are. After `encode` there may be none, and
+ * the model's own opening tokens then come first. */
 FLASHMEM_API flashmem_status flashmem_conversation_generate(flashmem_conversation* conversation,
                                                             const flashmem_generation* generation);
 /* Chooses a token and adds it. It allocates nothing, unless it has to drop turns. A cancelled

@@ -117,7 +117,7 @@ flashmem_status flashmem_text_get_info(const flashmem_text* text, flashmem_text_
     const auto& layout = language.layout;
     copy_out({0, layout.vocabulary, layout.max_length, language.has_tokenizer(),
               language.has_template(), layout.stop_tokens.data(), layout.stop_tokens.size(),
-              layout.start_tokens.data(), layout.start_tokens.size()},
+              layout.start_tokens.data(), layout.start_tokens.size(), layout.encoder.has_value()},
              info);
   });
 }
@@ -201,6 +201,15 @@ flashmem_status flashmem_conversation_get_tokens(flashmem_conversation* conversa
                                                  size_t capacity, size_t* count) {
   return in_turn(conversation,
                  [&](Conversation& open) { copy_what_fits(open.ids(), ids, capacity, count); });
+}
+
+flashmem_status flashmem_conversation_encode(flashmem_conversation* conversation,
+                                             const flashmem_run_options* inputs) {
+  return in_turn(conversation, [&](Conversation& open) {
+    const flashmem_run_options ours = copy_in(needed(inputs));
+    needed(ours.inputs);
+    open.encode(ours);
+  });
 }
 
 flashmem_status flashmem_conversation_feed(flashmem_conversation* conversation, const int32_t* ids,

@@ -25,6 +25,40 @@ void Cache::cut(size_t length) {
   has_logits_ = false;
 }
 
+flashmem_run_options Cache::options_for(size_t entry, bool is_interruptible) const {
+  flashmem_run_options options{};
+  options.struct_size = sizeof options;
+  options.entry = entry;
+  options.priority = priority_;
+  options.state = state_.get();
+  if (is_interruptible) {
+    options.user = &interruption_;
+    options.interrupted = [](void* user) -> int {
+      return static_cast<Interruption*>(user)->poll();
+    };
+  }
+  return options;
+}
+
+void Cache::encode(const flashmem_run_options& given) {
+  flashmem_run_options options = options_for(language_.encoder_entry(), true);
+  options.inputs = given.inputs;
+  options.input_count = given.input_count;
+  options.input_shapes = given.input_shapes;
+  check(flashmem_package_get_output_shapes(flashmem_model_package(language_.model), &options));
+  cut(0);
+  is_encoded_ = false;
+  check(flashmem_run(language_.model, &options));
+  is_encoded_ = true;
+}
+
+void Cache::require_encoded() const {
+  if (language_.layout.encoder && !is_encoded_) {
+    fail(FLASHMEM_INVALID_ARGUMENT,
+         "this model has an encoder, which has not run; call `encode` with its inputs first");
+  }
+}
+
 void Cache::keep_start_of(const Ids& text) {
   // The usual case, for which `equal` is much faster than `mismatch`.
   if (ids_.size() <= text.size() && std::equal(ids_.begin(), ids_.end(), text.begin())) return;
@@ -33,6 +67,7 @@ void Cache::keep_start_of(const Ids& text) {
 
 size_t Cache::advance(const Ids& text, Selection& selection, bool selects) {
   const Layout& layout = language_.layout;
+  require_encoded();
   keep_start_of(text);
   const bool is_switched = layout.switch_length > 0 && text.size() > layout.switch_length;
   if (is_switched != is_switched_) cut(0);
@@ -70,24 +105,14 @@ void Cache::run(const DecoderEntry& entry, const Ids& text, size_t count, Select
   }
   const flashmem_buffer output = {selection.candidates.data(), 4 * selection.candidates.size()};
 
-  flashmem_run_options options{};
-  options.struct_size = sizeof options;
-  options.entry = entry.index;
+  const bool failure_spoils = count > 0 && held + count > language_.layout.rewindable_tokens;
+  // Finishing one token costs less than feeding the whole text again.
+  flashmem_run_options options = options_for(entry.index, !failure_spoils || count > 1);
   options.inputs = inputs.data();
   options.input_count = entry.inputs.size();
   options.input_shapes = shapes.data();
   options.outputs = &output;
   options.output_count = entry.output_count;
-  options.priority = priority_;
-  options.state = state_.get();
-  const bool failure_spoils = count > 0 && held + count > language_.layout.rewindable_tokens;
-  // Finishing one token costs less than feeding the whole text again.
-  if (!failure_spoils || count > 1) {
-    options.user = &interruption_;
-    options.interrupted = [](void* user) -> int {
-      return static_cast<Interruption*>(user)->poll();
-    };
-  }
   if (count > 0) has_logits_ = false;
   const flashmem_status status = flashmem_run(language_.model, &options);
   if (status != FLASHMEM_OK && failure_spoils) ids_.clear();
@@ -106,6 +131,7 @@ void Cache::read_logits(float* to) {
 
 void Cache::write(const Span& span, uint64_t offset, const void* from, uint64_t size_bytes) {
   cut(0);
+  is_encoded_ = false;
   check(flashmem_state_write(state_.get(), span.buffer, span.offset_bytes + offset, from,
                              size_bytes));
 }
@@ -114,6 +140,7 @@ void Cache::adopt(const Ids& text, Progress progress) {
   ids_.assign(text.begin(), text.begin() + progress.length);
   has_logits_ = progress.has_logits;
   is_switched_ = progress.is_switched;
+  is_encoded_ = progress.is_encoded;
 }
 
 }  // namespace flashmem::text

@@ -41,12 +41,18 @@ class Cache {
     size_t length;
     bool has_logits;
     bool is_switched;  // Rotated for a text longer than the layout's `switch_length`.
+    bool is_encoded;   // It holds what an encoder left.
   };
 
   Cache(const Language& language, int64_t priority, Interruption& interruption);
 
-  Progress progress() const { return {ids_.size(), has_logits_, is_switched_}; }
+  Progress progress() const { return {ids_.size(), has_logits_, is_switched_, is_encoded_}; }
 
+  // Runs the encoder on the inputs of `given`, and forgets all tokens. Inputs of the wrong size or
+  // shape change nothing, and any other failure leaves nothing encoded.
+  void encode(const flashmem_run_options& given);
+  // Throws if the model has an encoder that has not run.
+  void require_encoded() const;
   // Forgets all that does not begin `text`, and more where the state cannot be cut there.
   void keep_start_of(const Ids& text);
   // Leaves the logits of `text`, which is not empty, in the state. With `selects`, it also fills
@@ -61,6 +67,7 @@ class Cache {
 
  private:
   void cut(size_t length);
+  flashmem_run_options options_for(size_t entry, bool is_interruptible) const;
   void run(const DecoderEntry& entry, const Ids& text, size_t count, Selection& selection);
 
   const Language& language_;
@@ -70,6 +77,7 @@ class Cache {
   Ids ids_;
   bool has_logits_ = false;
   bool is_switched_ = false;
+  bool is_encoded_ = false;
 };
 
 }  // namespace flashmem::text

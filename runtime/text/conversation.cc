@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "saving.h"
+#include "text_inputs.h"
 #include "utf8.h"
 
 namespace flashmem::text {
@@ -97,6 +98,33 @@ flashmem_conversation_info Conversation::info() const {
   return info;
 }
 
+void Conversation::encode(const flashmem_run_options& inputs) {
+  interruption_.cancelled = false;
+  const Stopwatch stopwatch;
+  cache_.encode(inputs);
+  rewind(0);
+  info_ = {0, 0, 0, info_.dropped_turns, 0, stopwatch.elapsed_ms(), 0, 0, 0, 0};
+}
+
+void Conversation::encode_text(std::string_view text) {
+  const auto work_room = language_->take_work_room();
+  const Charge more = language_->widen_work_room(language_->tokenizer().working_size(text));
+  const TextInputs inputs(*language_, text);
+  encode(inputs.options());
+}
+
+// Leaves the opening in the prompt. Returns how many tokens it ran to choose it.
+size_t Conversation::run_opening() {
+  size_t tokens = 0;
+  prompt_.ids.clear();
+  for (const Ids& choices : language_->layout.encoder.value().opening) {
+    if (choices.size() > 1) tokens += cache_.advance(prompt_.ids, sampler_.selection(), false);
+    prompt_.ids.push_back(choices.size() > 1 ? sampler_.likeliest_of(choices, cache_) : choices[0]);
+  }
+  sampler_.penalise_only(prompt_.ids);
+  return tokens;
+}
+
 void Conversation::feed(const int32_t* ids, size_t count, float* logits) {
   Ids& text = transcript_.ids;
   const size_t before = text.size(), max_length = language_->layout.max_length;
@@ -160,6 +188,10 @@ flashmem_generation Conversation::verified(const flashmem_generation* given) con
 
 void Conversation::reply(std::string_view user, const flashmem_generation* given) {
   const flashmem_generation generation = verified(given);
+  if (language_->layout.encoder) {
+    encode_text(as_text("the message", user));
+    return begin(generation, false);
+  }
   end(FLASHMEM_END_CANCELLED);
   interruption_.cancelled = false;
   transcript_.prompt_for(*language_, as_text("the message", user),
@@ -169,7 +201,8 @@ void Conversation::reply(std::string_view user, const flashmem_generation* given
 
 void Conversation::generate(const flashmem_generation* given) {
   const flashmem_generation generation = verified(given);
-  if (ids().empty()) {
+  cache_.require_encoded();
+  if (ids().empty() && !language_->layout.encoder) {
     fail(FLASHMEM_INVALID_ARGUMENT, "the conversation is empty; feed at least one token first");
   }
   if (ids().size() == language_->layout.max_length) {
@@ -187,7 +220,7 @@ void Conversation::begin(const flashmem_generation& generation, bool is_reply) {
   sampler_.configure(sampling_of(generation),
                      generation.has_seed ? std::optional(generation.seed) : std::nullopt);
   sampler_.penalise_only(is_reply ? prompt_.ids : ids());
-  if (detokenizer_) detokenizer_->reset(is_reply);
+  if (detokenizer_) detokenizer_->reset(is_reply || ids().empty());
   max_tokens_ = generation.max_tokens;
   info_ = {0, 0, 0, info_.dropped_turns, 0, 0, 0, 0, 0, FLASHMEM_END_NONE};
   is_reply_ = has_prompt_ = is_reply;
@@ -217,10 +250,13 @@ flashmem_step Conversation::step() {
     if (!has_prompt_) return end(FLASHMEM_END_FULL);
     sampler_.penalise_only(prompt_.ids);
   }
-  const size_t tokens =
-      cache_.advance(has_prompt_ ? prompt_.ids : ids(), sampler_.selection(), true);
+  const bool opens = !has_prompt_ && ids().empty();
+  const Ids& text = has_prompt_ || opens ? prompt_.ids : ids();
+  size_t tokens = opens ? run_opening() : 0;
+  tokens += cache_.advance(text, sampler_.selection(), true);
   if (interruption_.is_set()) return end(FLASHMEM_END_CANCELLED);
-  const int32_t token = sampler_.draw(cache_);
+  const int32_t token = sampler_.draw(cache_, text.back());
+  if (opens) transcript_.ids = text;
   if (has_prompt_) {
     transcript_.accept(prompt_);
     info_.dropped_turns += prompt_.dropped_turns;

@@ -16,6 +16,7 @@ class Conversation {
   const Ids& ids() const { return transcript_.ids; }
   flashmem_conversation_info info() const;
 
+  void encode(const flashmem_run_options& inputs);
   void feed(const int32_t* ids, size_t count, float* logits);
   void rewind(uint64_t length);
   void save(const char* path);
@@ -30,6 +31,8 @@ class Conversation {
   void take_settings(const flashmem_conversation_options& options);
   flashmem_generation verified(const flashmem_generation* generation) const;
   void begin(const flashmem_generation& generation, bool is_reply);
+  void encode_text(std::string_view text);
+  size_t run_opening();
   flashmem_step step();
   flashmem_step end(flashmem_end reason);
 

@@ -26,12 +26,17 @@ Layout read_layout(flashmem_model* model) {
   return Layout(table.bytes());
 }
 
-DecoderEntry find_entry(flashmem_model* model, const char* name, size_t output_count) {
-  DecoderEntry entry{0, {}, output_count};
-  if (flashmem_package_find_entry(flashmem_model_package(model), name, nullptr, 0, &entry.index) !=
+size_t entry_index(flashmem_model* model, const char* name) {
+  size_t index = 0;
+  if (flashmem_package_find_entry(flashmem_model_package(model), name, nullptr, 0, &index) !=
       FLASHMEM_OK) {
     fail(FLASHMEM_BAD_PACKAGE, "the package has no entry named %s; compile it again", name);
   }
+  return index;
+}
+
+DecoderEntry find_entry(flashmem_model* model, const char* name, size_t output_count) {
+  DecoderEntry entry{entry_index(model, name), {}, output_count};
   const auto info = ask<flashmem_entry_info>(flashmem_package_get_entry, model, entry.index);
   bool known = info.input_count <= kInputKinds && info.output_count == output_count;
   for (size_t i = 0; known && i < info.input_count; ++i) {
@@ -67,7 +72,7 @@ Language::Language(flashmem_model* loaded)
       identity(ask<flashmem_package_info>(flashmem_package_get_info, model).identity),
       expert_pages(ask<flashmem_package_info>(flashmem_package_get_info, model).expert_pages),
       feed(find_entry(model, "feed", 0)),
-      prefill(find_entry(model, "prefill", 0)),
+      prefill(find_entry(model, layout.chunk > 1 ? "prefill" : "feed", 0)),
       decode(find_entry(model, "decode", 1)),
       select(find_entry(model, "select", 1)),
       charge_(model, room.work_bytes + Room::kRecordBytes),
@@ -95,6 +100,14 @@ const Template& Language::chat_template() const {
          "compile the model's instruct version");
   }
   return *template_;
+}
+
+size_t Language::encoder_entry() const {
+  if (!layout.encoder) {
+    fail(FLASHMEM_INVALID_ARGUMENT,
+         "this model has no encoder; give it a message with `reply`, or tokens with `feed`");
+  }
+  return entry_index(model, "encode");
 }
 
 void Language::verify(const int32_t* ids, size_t count) const {

@@ -41,6 +41,9 @@ class Language {
   const Tokenizer& tokenizer() const;
   const Template& chat_template() const;
 
+  // The entry `encode`. Throws if the model has no encoder.
+  size_t encoder_entry() const;
+
   // Throws unless every id is in the vocabulary.
   void verify(const int32_t* ids, size_t count) const;
 
@@ -55,7 +58,7 @@ class Language {
   const Layout layout;
   const Room room;
   const uint64_t identity, expert_pages;
-  const DecoderEntry feed, prefill, decode, select;
+  const DecoderEntry feed, prefill, decode, select;  // A chunk of one token needs no `prefill`.
 
  private:
   Charge charge_;

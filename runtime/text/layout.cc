@@ -8,7 +8,7 @@
 namespace flashmem::text {
 namespace {
 
-constexpr uint64_t kVersion = 1;
+constexpr uint64_t kVersion = 2;  // Version 1 has no encoder.
 constexpr uint64_t kMostTokens = 1 << 24;
 constexpr uint64_t kMostBytes = uint64_t{1} << 39;  // So that no span's size can overflow.
 
@@ -43,6 +43,37 @@ class Words {
   std::string_view rest_;
 };
 
+std::vector<Span> read_spans(Words& words, size_t max_length) {
+  std::vector<Span> spans(words.count("spans", 1, sizeof(Span)));
+  uint64_t state_bytes = 0;
+  for (Span& span : spans) {
+    span = {words.within("a span's buffer", 0, kMostTokens),
+            words.within("a span's offset", 0, kMostBytes),
+            words.within("a span's token_bytes", 1, kMostBytes),
+            words.within("a span's tokens", 1, kMostTokens)};
+    state_bytes += span.live_bytes(max_length);
+    if (state_bytes > kMostBytes) damaged("the spans' sizes");
+  }
+  return spans;
+}
+
+std::vector<int32_t> read_tokens(Words& words, size_t least, size_t vocabulary) {
+  std::vector<int32_t> tokens(words.count("a count of tokens", least, sizeof(uint64_t)));
+  for (int32_t& token : tokens) token = words.within("a token", 0, vocabulary - 1);
+  return tokens;
+}
+
+EncoderLayout read_encoder(Words& words, size_t max_length, size_t vocabulary) {
+  EncoderLayout encoder{read_spans(words, 1), {}, {}, {}, {}};
+  encoder.opening.resize(words.count("the opening", 1, 2 * sizeof(uint64_t)));
+  for (auto& choices : encoder.opening) choices = read_tokens(words, 1, vocabulary);
+  if (encoder.opening.size() >= max_length || encoder.opening[0].size() > 1) damaged("the opening");
+  for (auto* tokens : {&encoder.suppressed, &encoder.suppressed_first, &encoder.end_tokens}) {
+    *tokens = read_tokens(words, 0, vocabulary);
+  }
+  return encoder;
+}
+
 void require(bool holds, const char* name, double value, const char* range) {
   if (!holds) fail(FLASHMEM_INVALID_ARGUMENT, "%s cannot be %g; give %s", name, value, range);
 }
@@ -62,7 +93,8 @@ void verify(const Sampling& sampling) {
 
 Layout::Layout(std::string_view table) {
   Words words(table);
-  if (const uint64_t version = words.next(); version != kVersion) {
+  const uint64_t version = words.next();
+  if (version == 0 || version > kVersion) {
     fail(FLASHMEM_BAD_PACKAGE,
          "the package's decoder table has version %" PRIu64 ", and this library reads %" PRIu64
          "; update the library, or compile the model again",
@@ -74,21 +106,10 @@ Layout::Layout(std::string_view table) {
   candidates = words.within("candidates", 1, vocabulary);
   rewindable_tokens = words.within("rewindable_tokens", 0, kMostTokens);
   switch_length = words.within("switch_length", 0, kMostTokens);
-  spans.resize(words.count("spans", 1, sizeof(Span)));
-  uint64_t state_bytes = 0;
-  for (Span& span : spans) {
-    span = {words.within("a span's buffer", 0, kMostTokens),
-            words.within("a span's offset", 0, kMostBytes),
-            words.within("a span's token_bytes", 1, kMostBytes),
-            words.within("a span's tokens", 1, kMostTokens)};
-    state_bytes += span.live_bytes(max_length);
-    if (state_bytes > kMostBytes) damaged("the spans' sizes");
-  }
+  spans = read_spans(words, max_length);
   if (spans[0].tokens != 1 || spans[0].token_bytes < vocabulary * sizeof(float)) damaged("logits");
-  for (std::vector<int32_t>* tokens : {&stop_tokens, &start_tokens}) {
-    tokens->resize(words.count("a count of tokens", 0, sizeof(uint64_t)));
-    for (int32_t& token : *tokens) token = words.within("a token", 0, vocabulary - 1);
-  }
+  stop_tokens = read_tokens(words, 0, vocabulary);
+  start_tokens = read_tokens(words, 0, vocabulary);
   sampling = {words.next<double>(), words.next(), words.next<double>(), words.next<double>(),
               words.next<double>()};
   try {
@@ -96,6 +117,7 @@ Layout::Layout(std::string_view table) {
   } catch (const Error& error) {
     damaged(error.what());
   }
+  if (version > 1) encoder = read_encoder(words, max_length, vocabulary);
 }
 
 }  // namespace flashmem::text

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -29,6 +30,16 @@ struct Sampling {
 // Throws, naming the setting, unless each is in its range.
 void verify(const Sampling& sampling);
 
+// What a model with an encoder adds to its table.
+struct EncoderLayout {
+  std::vector<Span> spans;  // What the encoder leaves in the state. They are live whole.
+  // The tokens that begin a generation from nothing. Of each list, the likeliest is taken.
+  std::vector<std::vector<int32_t>> opening;
+  std::vector<int32_t> suppressed;
+  std::vector<int32_t> suppressed_first;  // Only right after a token of the opening.
+  std::vector<int32_t> end_tokens;        // They follow a text for the encoder.
+};
+
 struct Layout {
   // Verifies the table against itself. The core checks each span's place when it is used.
   explicit Layout(std::string_view table);
@@ -43,6 +54,7 @@ struct Layout {
   std::vector<int32_t> stop_tokens;
   std::vector<int32_t> start_tokens;
   Sampling sampling;  // The model's own.
+  std::optional<EncoderLayout> encoder;
 };
 
 }  // namespace flashmem::text

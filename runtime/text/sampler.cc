@@ -17,10 +17,15 @@ constexpr float kLeftOut = -std::numeric_limits<float>::infinity();
        "the model's logits are not finite; compile it with --cache fp32, or check its weights");
 }
 
+bool holds(const Ids& tokens, int32_t token) {
+  return std::find(tokens.begin(), tokens.end(), token) != tokens.end();
+}
+
 }  // namespace
 
 Sampler::Sampler(const Layout& layout, const Room& room)
-    : vocabulary_(layout.vocabulary),
+    : encoder_(layout.encoder),
+      vocabulary_(layout.vocabulary),
       candidates_(layout.candidates),
       choices_(room.scratch_bytes / sizeof(Choice)) {
   selection_.seen.reserve((vocabulary_ + 31) / 32);
@@ -84,8 +89,15 @@ int32_t Sampler::pick(size_t count, double point) const {
   return choices_[last].token;
 }
 
-int32_t Sampler::draw(Cache& cache) {
+int32_t Sampler::draw(Cache& cache, int32_t last) {
   const int32_t* answer = selection_.candidates.data();
+  if (encoder_) {
+    const bool is_first = std::any_of(encoder_->opening.begin(), encoder_->opening.end(),
+                                      [&](const Ids& tokens) { return holds(tokens, last); });
+    suppressed_ = {&encoder_->suppressed, is_first ? &encoder_->suppressed_first : nullptr};
+    const bool has_any = !encoder_->suppressed.empty() || !encoder_->suppressed_first.empty();
+    if (sampling_.temperature > 0 ? has_any : is_suppressed(answer[0])) select_on_host(cache);
+  }
   best_logit_ = load_unaligned<float>(answer + candidates_);
   const double total_weight = load_unaligned<float>(answer + 2 * candidates_);
   if (!std::isfinite(best_logit_) || !std::isfinite(total_weight)) not_finite();
@@ -115,9 +127,22 @@ int32_t Sampler::draw(Cache& cache) {
   return pick(kept.count, point < kept.weight ? point : uniform() * kept.weight);
 }
 
-// Puts the other tokens after the candidates, and sorts no more of them than it must.
-Sampler::Kept Sampler::keep_from_all(Cache& cache) {
-  const int32_t* answer = selection_.candidates.data();
+int32_t Sampler::likeliest_of(const Ids& tokens, Cache& cache) {
+  cache.read_logits(static_cast<float*>(scratch()));
+  const auto logit = [&](int32_t token) {
+    return load_unaligned<float>(static_cast<char*>(scratch()) + token * sizeof(float));
+  };
+  return *std::max_element(tokens.begin(), tokens.end(),
+                           [&](int32_t a, int32_t b) { return logit(a) < logit(b); });
+}
+
+bool Sampler::is_suppressed(int32_t token) const {
+  return std::any_of(suppressed_.begin(), suppressed_.end(),
+                     [&](const Ids* tokens) { return tokens && holds(*tokens, token); });
+}
+
+// Gives each token its penalised logit.
+void Sampler::read_choices(Cache& cache) {
   // The logits go in the scratch's second half, and each is read before a choice overwrites it.
   char* const logits = static_cast<char*>(scratch()) + vocabulary_ * sizeof(float);
   cache.read_logits(reinterpret_cast<float*>(logits));
@@ -130,6 +155,32 @@ Sampler::Kept Sampler::keep_from_all(Cache& cache) {
     if (std::isnan(logit)) not_finite();
     choices_[token] = {logit, static_cast<int32_t>(token)};
   }
+  for (const Ids* tokens : suppressed_) {
+    for (size_t i = 0; tokens && i < tokens->size(); ++i) choices_[(*tokens)[i]].value = kLeftOut;
+  }
+}
+
+// The device knows of no suppressed token, so this makes the selection again without them.
+void Sampler::select_on_host(Cache& cache) {
+  read_choices(cache);
+  const auto first = choices_.begin();
+  std::partial_sort(first, first + candidates_, first + vocabulary_, Choice::is_better);
+  best_logit_ = first->value;
+  double whole_weight = 0;
+  for (size_t i = 0; i < vocabulary_; ++i) whole_weight += weight_of(choices_[i].value);
+  int32_t* answer = selection_.candidates.data();
+  for (size_t i = 0; i < candidates_; ++i) {
+    answer[i] = choices_[i].token;
+    std::memcpy(answer + candidates_ + i, &choices_[i].value, sizeof(float));
+  }
+  const auto narrow = static_cast<float>(whole_weight);
+  std::memcpy(answer + 2 * candidates_, &narrow, sizeof narrow);
+}
+
+// Puts the other tokens after the candidates, and sorts no more of them than it must.
+Sampler::Kept Sampler::keep_from_all(Cache& cache) {
+  const int32_t* answer = selection_.candidates.data();
+  read_choices(cache);
   for (size_t i = 0; i < candidates_; ++i) choices_[answer[i]].value = kLeftOut;
   const auto first = choices_.begin(), rest = first + candidates_;
   const auto remove_below = [](auto begin, auto end, double bound) {
@@ -143,13 +194,10 @@ Sampler::Kept Sampler::keep_from_all(Cache& cache) {
     choices_[i] = {load_unaligned<float>(answer + candidates_ + i), answer[i]};
   }
 
-  const auto is_better = [](const Choice& a, const Choice& b) {
-    return a.value != b.value ? a.value > b.value : a.token < b.token;
-  };
   const bool has_top_k = sampling_.top_k < static_cast<size_t>(end - first);
   if (has_top_k) {
     const auto last = first + (sampling_.top_k - 1);
-    std::nth_element(rest, last, end, is_better);
+    std::nth_element(rest, last, end, Choice::is_better);
     end = remove_below(last + 1, end, last->value);
   }
   double whole_weight = 0;
@@ -157,7 +205,7 @@ Sampler::Kept Sampler::keep_from_all(Cache& cache) {
   // Tokens below this weigh less, all together, than top-p leaves out.
   const double negligible = (1 - sampling_.top_p) * whole_weight / (end - first);
   end = remove_below(rest, end, std::max(sampling_.min_p, negligible));
-  if (has_top_k || sampling_.top_p < 1) std::sort(rest, end, is_better);
+  if (has_top_k || sampling_.top_p < 1) std::sort(rest, end, Choice::is_better);
   return kept_of(end - first, whole_weight);
 }
 

@@ -137,14 +137,16 @@ struct Block {
 
 // In the file's order.
 template <typename Visit>
-void for_each_block(const Language& language, size_t length, Visit visit) {
+void for_each_block(const Language& language, Cache::Progress progress, Visit visit) {
   const auto cut = [&](const Span* span, uint64_t size_bytes) {
     for (uint64_t offset = 0; offset < size_bytes; offset += kBlockBytes) {
       visit(Block{span, offset, std::min<uint64_t>(kBlockBytes, size_bytes - offset)});
     }
   };
   cut(nullptr, language.expert_pages * sizeof(float));
-  for (const Span& span : language.layout.spans) cut(&span, span.live_bytes(length));
+  for (const Span& span : language.layout.spans) cut(&span, span.live_bytes(progress.length));
+  if (!progress.is_encoded || !language.layout.encoder) return;
+  for (const Span& span : language.layout.encoder->spans) cut(&span, span.token_bytes);
 }
 
 // A file that takes the place of `path` when it is whole, and else disappears.
@@ -260,6 +262,7 @@ std::string describe(const Transcript& transcript, Cache::Progress progress) {
     out.word(turn.prompt_length);
     out.word(turn.time);
   }
+  if (progress.is_encoded) out.word<uint64_t>(1);
   return std::move(out.bytes);
 }
 
@@ -270,7 +273,7 @@ Saved parse_description(std::string_view bytes, const Layout& layout, const char
   Transcript& transcript = saved.transcript;
   transcript.ids = in.ids();
   saved.progress = {static_cast<size_t>(in.at_most(transcript.ids.size())), in.at_most(1) != 0,
-                    in.at_most(1) != 0};
+                    in.at_most(1) != 0, false};
   transcript.is_open = in.at_most(1) != 0;
   if (in.at_most(1) != 0) transcript.system = in.text();
   transcript.values.resize(in.at_most(most_bytes / sizeof(TemplateValue)));
@@ -287,6 +290,7 @@ Saved parse_description(std::string_view bytes, const Layout& layout, const char
       transcript.turns.back().prompt_length - 1 >= transcript.ids.size()) {
     refuse(path, "its last reply begins outside its tokens");
   }
+  if (layout.encoder && !in.rest.empty()) saved.progress.is_encoded = in.word<uint64_t>() != 0;
   if (!in.rest.empty() || transcript.history_bytes(0) > most_bytes) refuse(path, "it is too long");
   return saved;
 }
@@ -302,7 +306,7 @@ void save(const char* path, const Language& language, const Transcript& transcri
     header.description_checksum = checksum(description.data(), description.size());
     file.write(description.data(), description.size(), sizeof header);
   }
-  for_each_block(language, cache.progress().length, [&](const Block& block) {
+  for_each_block(language, cache.progress(), [&](const Block& block) {
     block.read(language, cache, scratch);
     header.cache_checksum = checksum(scratch, block.size_bytes, header.cache_checksum);
     file.write(scratch, block.size_bytes,
@@ -334,7 +338,7 @@ void restore(const char* path, const Language& language, Transcript& transcript,
   // The cache is too large to hold, so it is read once to check it and once to use it.
   for (const bool writes : {false, true}) {
     uint64_t done_bytes = 0, sum = 0;
-    for_each_block(language, saved.progress.length, [&](const Block& block) {
+    for_each_block(language, saved.progress, [&](const Block& block) {
       file.read(scratch, block.size_bytes, sizeof header + description.size() + done_bytes);
       sum = checksum(scratch, block.size_bytes, sum);
       done_bytes += block.size_bytes;

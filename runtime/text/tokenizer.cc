@@ -14,21 +14,6 @@ namespace {
 constexpr size_t kMostTextBytes = size_t{1} << 26;  // So that a position in a word has 32 bits.
 constexpr char32_t kSpaceMark = 0x2581;
 
-// Takes the character at `offset`, and moves past it.
-char32_t take_character(std::string_view bytes, size_t& offset) {
-  const auto lead = static_cast<uint8_t>(bytes[offset]);
-  const size_t size = lead < 0x80 ? 1 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  const std::string_view given = bytes.substr(offset, size);
-  char32_t point = size == 1 ? lead : lead & 0x7F >> size;
-  for (const char byte : given.substr(1)) point = point << 6 | (byte & 0x3F);
-  if (point > 0x10FFFF || (point >= 0xD800 && point < 0xE000) || utf8_of(point) != given) {
-    fail(FLASHMEM_INVALID_ARGUMENT, "the text is not UTF-8 at byte %zu (0x%02X); convert it first",
-         offset, lead);
-  }
-  offset += size;
-  return point;
-}
-
 Text read_text(std::string_view bytes, const std::vector<TextRange>& trusted) {
   if (bytes.size() > kMostTextBytes) {
     fail(FLASHMEM_INVALID_ARGUMENT, "a text of %zu bytes is too long to encode; give at most %zu",
@@ -151,6 +136,38 @@ class Merger {
   std::vector<uint64_t> queue_;  // A heap of ranks, each above the position of its left symbol.
 };
 
+// Cuts a word into the pieces whose scores add up to the most. Unknown characters in a row are one.
+void add_likeliest(const Table& table, TextView word, std::vector<int32_t>& ids) {
+  struct Last {
+    double score;  // Of the best way to here.
+    uint32_t start;
+    uint32_t id;
+  };
+  std::vector<Last> best(word.size() + 1, {0, 0, kNone});
+  for (uint32_t start = 0; start < word.size(); ++start) {
+    const auto offer = [&](size_t end, uint32_t id, double score) {
+      score += best[start].score;
+      if (best[end].id == kNone || score > best[end].score) best[end] = {score, start, id};
+    };
+    bool is_known = false;
+    size_t node = 0;
+    for (size_t i = start; i < word.size() && (node = table.words.child(node, point_of(word[i])));
+         ++i) {
+      if (const uint32_t id = table.words.values[node]; id != kNone) {
+        offer(i + 1, id, table.scores[id]);
+        is_known |= i == start;
+      }
+    }
+    if (!is_known) offer(start + 1, table.unknown, table.unknown_score);
+  }
+  const size_t first = ids.size();
+  for (size_t end = word.size(); end > 0; end = best[end].start) {
+    const auto id = static_cast<int32_t>(best[end].id);
+    if (best[end].id != table.unknown || ids.size() == first || ids.back() != id) ids.push_back(id);
+  }
+  std::reverse(ids.begin() + first, ids.end());
+}
+
 class Encoder {
  public:
   Encoder(const Table& table, std::vector<int32_t>& ids)
@@ -237,7 +254,9 @@ class Encoder {
   // The depth is that of the table's steps, which is limited.
   void take_steps(size_t depth, TextView text) {
     if (text.empty()) return;
-    if (depth == levels_.size()) return merger_.add(text);
+    if (depth == levels_.size()) {
+      return table_.scores.empty() ? merger_.add(text) : add_likeliest(table_, text, ids_);
+    }
     const Step& step = table_.pre_tokenizer[depth];
     Level& level = levels_[depth];
     if (step.kind == StepKind::kSplit) {
@@ -271,6 +290,9 @@ size_t Tokenizer::working_size(std::string_view text) const {
   for (size_t offset = 0; offset < text.size() && !table_->decompositions.empty();) {
     tokenizing::decompose(*table_, tokenizing::take_character(text, offset),
                           [&](char32_t part) { size_bytes += tokenizing::utf8_of(part).size(); });
+  }
+  for (size_t offset = 0; offset < text.size() && !table_->map_units.empty();) {
+    size_bytes += tokenizing::take_mapped(*table_, text, offset).size();
   }
   return std::max(size_bytes, text.size());
 }

@@ -35,7 +35,7 @@ class Tokenizer {
   int32_t size() const;
   bool is_special(int32_t id) const;
 
-  // The bytes of `text`, or the most that it has while it is normalised: up to three times as many.
+  // The bytes of `text`, or the most that it has while it is normalised.
   size_t working_size(std::string_view text) const;
 
   // Adds no special token, and finds one only where all of it lies within `trusted`: ascending

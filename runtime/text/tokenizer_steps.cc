@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "error.h"
+
 namespace flashmem::text::tokenizing {
 namespace {
 
+constexpr size_t kMostMappedBytes = 128;
 // Hangul syllables are numbered by their leading, vowel and trailing parts.
 constexpr uint32_t kSyllable = 0xAC00, kLeading = 0x1100, kVowel = 0x1161, kTrailing = 0x11A7;
 constexpr uint32_t kLeadings = 19, kVowels = 21, kTrailings = 28;
@@ -108,6 +111,21 @@ void spell_bytes(Text& text) {
   }
 }
 
+void map_characters(const Table& table, Text& text) {
+  std::string bytes;
+  for (const char32_t character : text) bytes += utf8_of(character);
+  Text mapped;
+  for (size_t offset = 0, from = 0, done_bytes = 0; offset < bytes.size();) {
+    const std::string_view part = take_mapped(table, bytes, offset);
+    char32_t flags = 0;
+    for (; done_bytes < offset; done_bytes += utf8_of(text[from++]).size()) {
+      flags |= text[from] & kFlags;
+    }
+    for (size_t at = 0; at < part.size();) mapped += take_character(part, at) | flags;
+  }
+  text = std::move(mapped);
+}
+
 }  // namespace
 
 std::string utf8_of(char32_t character) {
@@ -119,11 +137,53 @@ std::string utf8_of(char32_t character) {
   return bytes;
 }
 
+char32_t take_character(std::string_view bytes, size_t& offset) {
+  const auto lead = static_cast<uint8_t>(bytes[offset]);
+  const size_t size = lead < 0x80 ? 1 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+  const std::string_view given = bytes.substr(offset, size);
+  char32_t point = size == 1 ? lead : lead & 0x7F >> size;
+  for (const char byte : given.substr(1)) point = point << 6 | (byte & 0x3F);
+  if (point > 0x10FFFF || (point >= 0xD800 && point < 0xE000) || utf8_of(point) != given) {
+    fail(FLASHMEM_INVALID_ARGUMENT, "the text is not UTF-8 at byte %zu (0x%02X); convert it first",
+         offset, lead);
+  }
+  offset += size;
+  return point;
+}
+
+std::string_view take_mapped(const Table& table, std::string_view bytes, size_t& offset) {
+  const Array<uint32_t>& units = table.map_units;
+  const auto unit_at = [&](size_t node) { return node < units.size() ? units[node] : kNone; };
+  const auto children = [](uint32_t unit) { return unit >> 10 << ((unit & 512) >> 6); };
+  const auto is_border = [](std::string_view text, size_t at) {
+    return at == text.size() || (at < text.size() && (text[at] & 0xC0) != 0x80);
+  };
+  const std::string_view texts(table.map_texts.data(), table.map_texts.size());
+  const size_t start = offset;
+  take_character(bytes, offset);
+  std::string_view found = bytes.substr(start, offset - start);
+  size_t node = children(unit_at(0));
+  for (size_t at = start; at < std::min(bytes.size(), start + kMostMappedBytes); ++at) {
+    const auto byte = static_cast<uint8_t>(bytes[at]);
+    const uint32_t unit = unit_at(node ^= byte);
+    if (byte == 0 || (unit & 0x800000FF) != byte) break;
+    node ^= children(unit);
+    const size_t place = unit_at(node) & 0x7FFFFFFF;
+    if ((unit & 256) == 0 || !is_border(bytes, at + 1) || !is_border(texts, place)) continue;
+    const size_t size = texts.substr(place, kMostMappedBytes).find('\0');
+    if (size == std::string_view::npos) continue;
+    found = texts.substr(place, size);
+    offset = at + 1;
+  }
+  return found;
+}
+
 void rewrite(const Table& table, const Step& step, Text& text, std::vector<uint16_t>& states) {
   if (step.kind == StepKind::kReplace) replace(step, text, states);
   if (step.kind == StepKind::kPrepend) prepend(step, text);
   if (step.kind == StepKind::kCompose) compose(table, text);
   if (step.kind == StepKind::kSpellBytes) spell_bytes(text);
+  if (step.kind == StepKind::kMap) map_characters(table, text);
 }
 
 Stretches::Stretches(const Automaton& automaton, TextView text, std::vector<uint16_t>& states)

@@ -18,6 +18,11 @@ constexpr char32_t kFlags = kUntrusted | kFirst;
 
 inline uint32_t point_of(char32_t character) { return character & kIdMask; }
 std::string utf8_of(char32_t character);
+// Takes the character at `offset`, and moves past it. Throws if it is not UTF-8.
+char32_t take_character(std::string_view bytes, size_t& offset);
+// What the character map puts for the longest text at `offset` that it knows, or else the character
+// there. Moves past what it took.
+std::string_view take_mapped(const Table& table, std::string_view bytes, size_t& offset);
 
 // Its canonical decomposition, if the table has normal forms. Hangul syllables stay whole, since
 // they would only be composed again.

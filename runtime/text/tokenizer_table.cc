@@ -4,14 +4,16 @@
 #include <array>
 
 #include "error.h"
+#include "utf8.h"
 
 namespace flashmem::text::tokenizing {
 namespace {
 
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;  // Version 1 ends after its steps.
+constexpr double kUnknownPenalty = 10;
 constexpr size_t kMostTokenBytes = 4096;
 constexpr uint32_t kCodePoints = 0x110000;
-constexpr std::array<int, 5> kMostSteps{16, 16, 2, 1, 1};  // By kind.
+constexpr std::array<int, 6> kMostSteps{16, 16, 2, 1, 1, 1};  // By kind.
 
 void require(bool holds, const char* what) {
   if (holds) return;
@@ -131,12 +133,25 @@ void read_model(Reader& reader, Table& table) {
   require_all(table.byte_tokens, "a byte's token", token_or_none);
 }
 
+void read_pieces(Reader& reader, Table& table) {
+  table.scores = reader.array<double>();
+  require(table.scores.empty() || (table.scores.size() == table.size() && table.unknown != kNone),
+          "the scores");
+  for (size_t id = 0; id < table.scores.size(); ++id) {
+    table.unknown_score = std::min(table.unknown_score, table.scores[id] - kUnknownPenalty);
+  }
+  table.map_units = reader.array<uint32_t>();
+  table.map_texts = reader.array<char>();
+  require(is_utf8({table.map_texts.data(), table.map_texts.size()}), "the character map");
+}
+
 }  // namespace
 
 Table::Table(std::string_view bytes) {
   Reader reader(bytes);
   require(std::string_view(reader.take<char>(4).data(), 4) == "FMTK", "its first bytes");
-  if (const uint32_t version = reader.word(); version != kVersion) {
+  const uint32_t version = reader.word();
+  if (version == 0 || version > kVersion) {
     fail(FLASHMEM_BAD_PACKAGE,
          "the package's tokenizer has version %u, and this library reads version %u; update the "
          "library, or compile the package again",
@@ -163,6 +178,13 @@ Table::Table(std::string_view bytes) {
     require(normalizer.back().kind != StepKind::kSplit, "a split in the normaliser");
   }
   while (pre_tokenizer.size() < splitting) pre_tokenizer.push_back(reader.step());
+  if (version > 1) read_pieces(reader, *this);
+  // Only there can its growth be told from the text itself.
+  for (size_t i = 1; i < normalizer.size(); ++i) {
+    require(normalizer[i].kind != StepKind::kMap, "a late character map");
+  }
+  for (const Step& step : pre_tokenizer)
+    require(step.kind != StepKind::kMap, "a late character map");
   require(reader.ended(), "bytes after its end");
 }
 

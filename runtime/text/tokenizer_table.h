@@ -87,7 +87,7 @@ struct Automaton {
   Array<uint16_t> forward;
 };
 
-enum class StepKind : uint32_t { kSplit, kReplace, kPrepend, kCompose, kSpellBytes };
+enum class StepKind : uint32_t { kSplit, kReplace, kPrepend, kCompose, kSpellBytes, kMap };
 enum class Behavior : uint32_t { kIsolated, kRemoved, kWithPrevious, kWithNext, kContiguous };
 enum class Opening : uint32_t { kNothing, kOneSpace, kFirstTokensSpaces };
 
@@ -156,6 +156,12 @@ struct Table {
   Array<uint32_t> combining_classes;
   Array<uint64_t> decompositions;
   Array<uint64_t> compositions;
+  // With a score for each token, words are cut into the likeliest pieces, and not merged.
+  Array<double> scores;
+  double unknown_score = 0;
+  // SentencePiece's character map: a double-array trie over UTF-8, and the texts that it gives.
+  Array<uint32_t> map_units;
+  Array<char> map_texts;
   std::vector<Step> normalizer;
   std::vector<Step> pre_tokenizer;
 };

@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.compiler.api import compile_graphs, load_entries
+from flashmem_tvm.compiler.api import load_entries
+from flashmem_tvm.compiler.graphs import compile_graphs
 from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.package.file import read_program, replace_program
 from flashmem_tvm.package.program import Format, OperatorClass

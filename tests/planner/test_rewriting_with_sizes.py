@@ -5,7 +5,7 @@ import onnx
 from onnx import numpy_helper
 
 import flashmem_tvm as flashmem
-from flashmem_tvm.compiler.api import compile_graphs
+from flashmem_tvm.compiler.graphs import compile_graphs
 from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.frontends import load_model
 from flashmem_tvm.package.file import read_program, replace_program

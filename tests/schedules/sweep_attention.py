@@ -16,7 +16,7 @@ from tests.compiler.sized import model_of
 from tests.frontends.harness import assert_close, floats, run_onnxruntime
 
 # The depth takes two slices, and the values are too wide for one group of some settings.
-SHAPES = {"q": (2, 35, 70), "k": (2, 70, 39), "v": (2, 39, 42), "bias": (35, 39)}
+SHAPES = {"q": (2, 35, 70), "k": (2, 70, 39), "v": (2, 39, 70), "bias": (35, 39)}
 
 
 def main(folder):
@@ -25,7 +25,7 @@ def main(folder):
     model = model_of(f"g ({declared}) => (y) {{ {body} }}")
     inputs = {name: floats(*shape) for name, shape in SHAPES.items()}
     lowered = lower(load_model(model), Options.parse("source", "texture"))
-    cases, chance = [(1, 0), (8, 0), (2, 1), (8, 1), (4, 2)], random.Random(0)
+    cases, chance = [(1, 0), (4, 0), (2, 1), (4, 1), (4, 2)], random.Random(0)
 
     def sampled(rows, staged):
         def choose(rule):

@@ -10,10 +10,8 @@ from flashmem_tvm.frontends.language.stock import Kept, Stock, padded
 from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.expr import ceil_div
 from flashmem_tvm.ir.listing import Call, Listing, Port, Room, Rows
-from flashmem_tvm.ir.selection import JoinSelection, SelectParts
+from flashmem_tvm.ir.selection import CANDIDATES, JoinSelection, SelectParts
 from flashmem_tvm.ir.sizes import Variable
-
-_CANDIDATES = 64
 
 
 @dataclass(frozen=True)
@@ -69,14 +67,14 @@ def list_entries(decoder: Decoder, precision: Precision, choices: Choices) -> En
     return Entries(
         (decode, prefill, feed, select),
         (logits_part, *others),
-        min(_CANDIDATES, decoder.vocabulary),
+        min(CANDIDATES, decoder.vocabulary),
         0 if any(map(is_recurrent, blocks)) else min((e.tokens for e in others), default=length),
         switch,
     )
 
 
 def _selection(logits: Rows) -> Listing:
-    kernel = SelectParts(logits.width, min(_CANDIDATES, logits.width))
+    kernel = SelectParts(logits.width, min(CANDIDATES, logits.width))
     words, results = Variable("seen_words", 0, ceil_div(logits.width, 32)), 2 * kernel.count + 1
     sampling, seen, parts, y = map(Room, (8, 4 * words.high, kernel.parts_bytes, 4 * results))
     operands = {"x": logits.room, "sampling": sampling, "seen": seen, "parts": parts, "y": y}

@@ -59,17 +59,17 @@ def import_decoder(
     tensors = {name: kind for name, kind in inputs.items() if kind.HasField("tensor_type")}
     pinned = given.constants(
         {
-            n: (_declared(kind), _element_type(kind) if n in given.values else "")
+            n: (declared_shape(kind), element_type(kind) if n in given.values else "")
             for n, kind in tensors.items()
         }
     )
     # An input that is no tensor needs no shape: it is refused below.
     shapes = {**dict.fromkeys(inputs.keys() - tensors.keys(), ()), **given.shapes}
     shapes |= {name: array.shape for name, array in pinned.items()}
-    declared = {name: _declared(kind) for name, kind in inputs.items()}
+    declared = {name: declared_shape(kind) for name, kind in inputs.items()}
     decoder = None
     if given.max_length is not None:
-        types = {name: _element_type(kind) for name, kind in inputs.items()}
+        types = {name: element_type(kind) for name, kind in inputs.items()}
         decoder = Decoder(graph, declared, types, given.max_length, given.cache)
     fixed = InputShapes(declared, shapes) if decoder is None else decoder.open_shapes(shapes)
 
@@ -81,7 +81,7 @@ def import_decoder(
             )
             if name not in pinned:
                 with refusals.collecting(f"input {name!r}"):
-                    values[name] = builder.add_input(name, shape, _element_type(inputs[name]))
+                    values[name] = builder.add_input(name, shape, element_type(inputs[name]))
         return walk({}) if decoder is None else decoder.run(builder, fixed, walk, given.siblings)
 
     def walk(supplied: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -116,7 +116,7 @@ def _check_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> None:
         )
 
 
-def _declared(kind: onnx.TypeProto) -> Declared:
+def declared_shape(kind: onnx.TypeProto) -> Declared:
     if not kind.tensor_type.HasField("shape"):
         return None
     return [_size(size) for size in kind.tensor_type.shape.dim]
@@ -128,7 +128,7 @@ def _size(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return None if size.dim_param in ("", "?", "-1", "None") else size.dim_param
 
 
-def _element_type(kind: onnx.TypeProto) -> str:
+def element_type(kind: onnx.TypeProto) -> str:
     if not kind.HasField("tensor_type"):
         name = (kind.WhichOneof("value") or "undefined").removesuffix("_type")
         raise Unsupported(f"type {name} is not supported")
@@ -137,7 +137,7 @@ def _element_type(kind: onnx.TypeProto) -> str:
 
 def _output(builder: Builder, result: Value, kind: onnx.TypeProto) -> Tensor:
     if kind.WhichOneof("value") not in (None, "tensor_type"):
-        _element_type(kind)
+        element_type(kind)
     if not isinstance(result, Tensor):
         raise Unsupported(f"type {'optional' if result is None else 'sequence'} is not supported")
     is_half = kind.tensor_type.elem_type == onnx.TensorProto.FLOAT16

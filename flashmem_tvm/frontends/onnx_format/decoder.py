@@ -57,6 +57,10 @@ class Decoder:
             raise Error(f"the maximum length cannot be {max_length!r}; give 2 tokens or more")
         self._inputs, self._types, self._max_length = inputs, types, int(max_length)
         self.presents = presents_of(inputs, [entry.name for entry in graph.output])
+        if any(".encoder." in name for name in inputs if name.startswith("past")):
+            raise Error(
+                "this decoder has a cache of its encoder's; compile the folder that holds both"
+            )
         if not self.presents:
             raise Error(
                 "a maximum length needs inputs named past..., each with an output named present... "
@@ -207,7 +211,7 @@ class Decoder:
             raise Error(
                 f"output {self.presents[name]!r} has shape {list(present.shape)} and is not "
                 f"{name!r} with the new tokens added, its last tokens, or a recurrent state; "
-                "export the model with open lengths, and with no cache for cross-attention"
+                "export the model with open lengths"
             )
         return b.fit(present, dict(enumerate(wanted)))
 

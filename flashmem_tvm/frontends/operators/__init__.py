@@ -21,6 +21,7 @@ from flashmem_tvm.frontends.operators import (  # noqa: F401 (importing register
     onnxruntime_quantised,
     pooling,
     quantised,
+    random,
     recurrent,
     reduction,
     regions,

@@ -35,8 +35,8 @@ from flashmem_tvm.passes.fusion.contraction import Attention, Contraction, find_
 from flashmem_tvm.passes.fusion.costs import MAX_COST, cost_of
 from flashmem_tvm.passes.fusion.graph import Node, StageGraph
 
-# Of the stages between the contractions, and of those that make a mask.
-_MAX_STAGES = 64
+_MAX_STAGES = 64  # between the contractions
+_MAX_MASK_STAGES = 256
 _MAX_MASK_INPUTS = 16
 # Learned queries or keys are read whole and not as tiles, so they must be small.
 _MAX_WEIGHT_ELEMENTS = 1 << 16
@@ -143,7 +143,7 @@ class _Reader:
         b = tuple(axis for axis in axes if axis not in m + n)
         # Such few queries have fewer scores than there are keys, so storing them costs little.
         is_few = volume(m) <= volume(depth) and volume(self._positions) > _MAX_POSITIONS_OF_FEW
-        _expect(n and not is_few)
+        _expect(n and m and not is_few)
         score, left = (self._with_masks_inlined(each, m) for each in (score, left))
         parts = (depth, query, key, product, score, self._share, self._mass, self._is_blank)
         return Attention(left, right, b, m, n, None, *parts)
@@ -162,11 +162,10 @@ class _Reader:
         return map_loads(expr, expand)
 
     def _written_out(self, expr: ir.Expr) -> ir.Expr:
-        def is_between(node: Node, at: ir.Expr) -> bool:
-            _expect(node not in self._path.between or len(loads_in(at)) == 1)
-            return node in self._path.between
-
-        return self._inlined(expr, is_between)
+        between = self._path.between
+        whole = self._inlined(expr, lambda node, at: node in between and len(loads_in(at)) == 1)
+        _expect(between.isdisjoint(self._graph.nodes.get(at.source) for at in loads_in(whole)))
+        return whole
 
     def _loads_of(self, node: Node, expr: ir.Expr) -> list[ir.TensorLoad]:
         return [at for at in loads_in(expr) if at.source.same_as(node.stage.output)]
@@ -232,18 +231,16 @@ class _Reader:
 
     def _with_masks_inlined(self, expr: ir.Expr, rows: Sequence[Axis]) -> ir.Expr:
         """A mask that was stored would be as large as one head's scores."""
-        stages: list[Node] = []
+        room = _MAX_MASK_STAGES
 
-        def is_mask(node: Node, at: ir.Expr) -> bool:
-            used = variables_in(at)
-            if not (self._varies_along(at) and any(axis.var in used for axis in rows)):
+        def is_mask(_: Node, at: ir.Expr) -> bool:
+            nonlocal room
+            used = nodes_in(at, ir.Var)
+            if not self._varies_along(at) or {axis.var for axis in rows}.isdisjoint(used):
                 return False
-            stages.append(node)
-            _expect(len(stages) <= _MAX_STAGES and len(nodes_in(at, ir.Var)) <= MAX_COST)
-            return True
+            room -= 1 if len(used) <= MAX_COST else _MAX_MASK_STAGES
+            return room > 0
 
-        try:
-            whole = self._inlined(expr, is_mask)
-        except _Mismatch:
-            return expr
-        return whole if len({at.source for at in loads_in(whole)}) <= _MAX_MASK_INPUTS else expr
+        whole = self._inlined(expr, is_mask)
+        fits = room > 0 and len({at.source for at in loads_in(whole)}) <= _MAX_MASK_INPUTS
+        return whole if fits else expr

@@ -1,5 +1,7 @@
 """Reads tokenizer.json, the format of the `tokenizers` library."""
 
+import base64
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -14,6 +16,7 @@ from flashmem_tvm.text.tokenizer.description import (
     Behavior,
     Compose,
     Decoding,
+    MapCharacters,
     Opening,
     Prepend,
     Replace,
@@ -32,27 +35,26 @@ _BPE_SETTINGS = {"type", "vocab", "merges", "unk_token", "fuse_unk", "byte_fallb
 _FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 
+class UnsupportedTokenizerError(Error):
+    """The files are whole, and have a part that the text library lacks."""
+
+
 def read_components(document: Json) -> Tokenizer:
     model = document["model"]
-    kind = model.get("type") or ("BPE" if "merges" in model else "Unigram or WordPiece")
-    if kind != "BPE":
-        refuse(f"the model {kind}", "only BPE is")
-    for name in sorted(model.keys() - {*_BPE_SETTINGS, "ignore_merges"}):
-        if model[name]:
-            refuse(f"the BPE setting {name} = {model[name]!r}", "it must be null")
-    ids = model["vocab"]
+    implied = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
+    if (kind := model.get("type") or implied) not in ("BPE", "Unigram"):
+        refuse(f"the model {kind}", "only BPE and Unigram are")
+    tokenizer = _byte_pairs(model) if kind == "BPE" else _unigram(model)
+    ids = {token: number for number, token in enumerate(tokenizer.tokens) if token is not None}
     normalizer = _flatten(document.get("normalizer"), "normalizers")
+    if any(part["type"] == "Precompiled" for part in normalizer[1:]):
+        refuse("a Precompiled normalizer after another", "it must come first")
     pre_tokenizer = _flatten(document.get("pre_tokenizer"), "pretokenizers")
-    tokenizer = Tokenizer(
-        tokens=tokens_by_id(ids),
-        merges=[merge_pair(merge) for merge in model["merges"]],
+    tokenizer = replace(
+        tokenizer,
         normalizer=tuple(step for part in normalizer for step in _normalizing(part)),
         pre_tokenizer=tuple(step for part in pre_tokenizer for step in _splitting(part)),
         decoding=_decoding(document.get("decoder")),
-        byte_fallback=bool(model.get("byte_fallback")),
-        ignore_merges=bool(model.get("ignore_merges")),
-        unknown=ids.get(model.get("unk_token")),
-        fuse_unknown=bool(model.get("fuse_unk")),
     )
     # The library numbers added tokens itself, whatever ids the file gives them.
     new: dict[str, int] = {}
@@ -66,8 +68,30 @@ def read_components(document: Json) -> Tokenizer:
     return replace(tokenizer, added=tuple(added.values()))
 
 
+def _byte_pairs(model: Json) -> Tokenizer:
+    for name in sorted(model.keys() - {*_BPE_SETTINGS, "ignore_merges"}):
+        if model[name]:
+            refuse(f"the BPE setting {name} = {model[name]!r}", "it must be null")
+    return Tokenizer(
+        tokens=tokens_by_id(model["vocab"]),
+        merges=[merge_pair(merge) for merge in model["merges"]],
+        byte_fallback=bool(model.get("byte_fallback")),
+        ignore_merges=bool(model.get("ignore_merges")),
+        unknown=model["vocab"].get(model.get("unk_token")),
+        fuse_unknown=bool(model.get("fuse_unk")),
+    )
+
+
+def _unigram(model: Json) -> Tokenizer:
+    if model.get("byte_fallback") or model.get("unk_id") is None:
+        refuse("a Unigram model that spells bytes or has no unknown token", "give token ids")
+    tokens, scores = zip(*model["vocab"], strict=True)
+    unknown = range(len(tokens))[model["unk_id"]]
+    return Tokenizer(tokens, (), unknown=unknown, scores=tuple(map(float, scores)))
+
+
 def refuse(what: str, remedy: str) -> NoReturn:
-    raise Error(f"the tokenizer has {what}, which is not supported; {remedy}")
+    raise UnsupportedTokenizerError(f"the tokenizer has {what}, which is not supported; {remedy}")
 
 
 def tokens_by_id(ids: Mapping[str, int]) -> list[str | None]:
@@ -109,9 +133,21 @@ def start_tokens(document: Json) -> tuple[int, ...]:
     """The ids that the post-processor puts before a text."""
     ids: list[int] = []
     for part in _flatten(document.get("post_processor"), "processors"):
+        ids += part["cls"][1:] if "cls" in part else ()
         for item in part.get("single", ()):
             if "SpecialToken" not in item:
                 break
+            ids += part["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+    return tuple(ids)
+
+
+def end_tokens(document: Json) -> tuple[int, ...]:
+    """The ids that the post-processor puts after a text."""
+    ids: list[int] = []
+    for part in _flatten(document.get("post_processor"), "processors"):
+        ids += part["sep"][1:] if "sep" in part else ()
+        items = itertools.dropwhile(lambda item: "SpecialToken" in item, part.get("single", ()))
+        for item in list(items)[1:]:
             ids += part["special_tokens"][item["SpecialToken"]["id"]]["ids"]
     return tuple(ids)
 
@@ -156,8 +192,12 @@ def _normalizing(component: Json) -> Iterator[Step]:
             yield Replace(_pattern(component), _character(component, "content"))
         case "Prepend":
             yield from map(Prepend, _character(component, "prepend"))
+        case "Precompiled":
+            if data := base64.b64decode(component["precompiled_charsmap"] or ""):
+                end = 4 + int.from_bytes(data[:4], "little") // 4 * 4
+                yield MapCharacters(data[4:end], data[end:].decode().encode())
         case other:
-            refuse(f"the normalizer {other}", "NFC, Prepend and Replace are")
+            refuse(f"the normalizer {other}", "NFC, Precompiled, Prepend and Replace are")
 
 
 def _splitting(component: Json) -> Iterator[Step]:

@@ -61,7 +61,15 @@ class SpellBytes:
     """Puts one printable character for each byte of the text, as byte-level tokens are spelled."""
 
 
-Step = Split | Replace | Prepend | Compose | SpellBytes
+@dataclass(frozen=True)
+class MapCharacters:
+    """SentencePiece's normaliser: a double-array trie over UTF-8, and the texts that it gives."""
+
+    units: bytes
+    texts: bytes
+
+
+Step = Split | Replace | Prepend | Compose | SpellBytes | MapCharacters
 
 
 class Opening(enum.IntEnum):
@@ -85,7 +93,7 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Byte-pair encoding, with what comes before it and what undoes it."""
+    """Byte-pair encoding or a unigram model, with what comes before it and what undoes it."""
 
     tokens: Sequence[str | None]  # By id. None where only an added token, or nothing, has the id.
     merges: Sequence[tuple[str, str]]  # Best first.
@@ -98,3 +106,4 @@ class Tokenizer:
     ignore_merges: bool = False  # A word that is a token is taken whole.
     unknown: int | None = None
     fuse_unknown: bool = False
+    scores: Sequence[float] = ()  # By id, for a unigram model, which has no merges.

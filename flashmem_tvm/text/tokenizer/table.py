@@ -16,6 +16,7 @@ from flashmem_tvm.text.tokenizer.description import (
     AddedToken,
     Compose,
     Decoding,
+    MapCharacters,
     Opening,
     Prepend,
     Replace,
@@ -27,11 +28,11 @@ from flashmem_tvm.text.tokenizer.description import (
 from flashmem_tvm.text.tokenizer.merges import Merges, useful_merges
 
 MAGIC = b"FMTK"
-VERSION = 1
+VERSION = 2
 NONE = 0xFFFFFFFF
 MOST_TOKEN_BYTES = 4096
 # Those that lengthen a text are limited, so that the memory for encoding is.
-_MOST_STEPS = {Split: 16, Replace: 16, Prepend: 2, Compose: 1, SpellBytes: 1}
+_MOST_STEPS = {Split: 16, Replace: 16, Prepend: 2, Compose: 1, SpellBytes: 1, MapCharacters: 1}
 _SPECIAL, _BYTE, _ABSENT = 1 << 31, 1 << 30, 1 << 29
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -51,17 +52,19 @@ def encode_table(tokenizer: Tokenizer) -> bytes:
     merges, merged = useful_merges(tokenizer, ids, list(special))
     # A word that merges into its own token needs no entry, even when merges are ignored.
     left_out = special | set(merged.tolist())
+    takes_words = tokenizer.ignore_merges or bool(tokenizer.scores)
     words = {
         token: number
         for token, number in ids.items()
-        if number not in left_out and (tokenizer.ignore_merges or len(token) == 1)
+        if number not in left_out and (takes_words or len(token) == 1)
     }
     byte_tokens = range(256 if tokenizer.byte_fallback else 0)
     steps = (*tokenizer.normalizer, *tokenizer.pre_tokenizer)
+    pieces = _pieces(tokenizer, size)
     return b"".join(
         [
             MAGIC,
-            _words(VERSION, tokenizer.ignore_merges | tokenizer.fuse_unknown << 1),
+            _words(VERSION if pieces else 1, tokenizer.ignore_merges | tokenizer.fuse_unknown << 1),
             _words(NONE if tokenizer.unknown is None else tokenizer.unknown),
             _words(tokenizer.decoding.opening),
             vocabulary,
@@ -72,8 +75,20 @@ def encode_table(tokenizer: Tokenizer) -> bytes:
             _normal_form(Compose() in steps),
             _words(len(tokenizer.normalizer), len(tokenizer.pre_tokenizer)),
             *map(_step, steps),
+            pieces,
         ]
     )
+
+
+def _pieces(tokenizer: Tokenizer, size: int) -> bytes:
+    """What version 2 adds, or nothing if the tokenizer needs none of it."""
+    maps = [step for step in tokenizer.normalizer if isinstance(step, MapCharacters)]
+    if not maps and not tokenizer.scores:
+        return b""
+    scores = [*tokenizer.scores, *[0] * (size - len(tokenizer.scores))] if tokenizer.scores else []
+    units, texts = (maps[0].units, maps[0].texts) if maps else (b"", b"")
+    parts = _array(np.frombuffer(units, "<u4")), _array(np.frombuffer(texts, "u1"), "u1")
+    return b"".join((_array(scores, "<f8"), *parts))
 
 
 def _check_limits(tokenizer: Tokenizer) -> None:
@@ -191,7 +206,7 @@ def _step(step: Step) -> bytes:
             return _words(1, character, 0) + _automaton(pattern, may_be_empty=False)
         case Prepend(mark, unless_present, only_first):
             return _words(2, ord(mark), unless_present | only_first << 1)
-    return _words(3 if isinstance(step, Compose) else 4, 0, 0)
+    return _words(3 + (Compose, SpellBytes, MapCharacters).index(type(step)), 0, 0)
 
 
 def _automaton(pattern: str, may_be_empty: bool) -> bytes:

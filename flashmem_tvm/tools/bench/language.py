@@ -11,6 +11,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.package.language import LanguageInfo
 from flashmem_tvm.runtime import ConversationStats, ModelStats
 from flashmem_tvm.runtime.pool import Pool, Size
+from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.support.progress import Progress, track
 from flashmem_tvm.support.units import parse_size
 
@@ -52,6 +53,9 @@ def bench_language(
     replies: list[ConversationStats] = []
     answers = set()
     with pool.load(package, budget, read_rate) as model, model.conversation() as chat:
+        if language.has_encoder:
+            chat.encode(sample_inputs(package))
+        encode_ms = chat.stats.prompt_ms
         for _ in track(range(1 + repeat), "Measuring", progress):
             chat.rewind(0)
             chat.feed(ids)
@@ -68,7 +72,7 @@ def bench_language(
         peak_bytes=stats.peak_bytes,
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
-        first_token_ms=stats.load_ms + prompts[0].prompt_ms + replies[0].prompt_ms,
+        first_token_ms=stats.load_ms + encode_ms + prompts[0].prompt_ms + replies[0].prompt_ms,
         prefill_tokens_per_second=statistics.median(
             each.prefill_tokens_per_second or 0 for each in prompts[1:]
         ),

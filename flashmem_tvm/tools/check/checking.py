@@ -10,6 +10,7 @@ import numpy as np
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.model_file import model_format
 from flashmem_tvm.package.file import read_program
+from flashmem_tvm.package.program import SEED_INPUT
 from flashmem_tvm.package.provenance import Provenance
 from flashmem_tvm.runtime import Device
 from flashmem_tvm.runtime.inputs import match_inputs
@@ -68,7 +69,7 @@ def check(
     def expected(runs: Sequence[Run], layers: Sequence[str] | None = None) -> list[Arrays]:
         if decoder is not None:
             return decoder.outputs([run.inputs for run in runs], layers)
-        fed = {**inputs, **provenance.values}
+        fed = {n: x for n, x in {**inputs, **provenance.values}.items() if n != SEED_INPUT}
         if layers is None:
             return [run_reference(model, fed, entry_name)]
         return [reference_layers(model, fed, layers, entry_name)]
@@ -99,6 +100,8 @@ def check(
             agreements = (compare({n: x}, {n: references[n]}, [n])[0] for n, x in steps)
             culprit = next((each for each in agreements if each.error > tolerance), None)
     remedy = _remedy(provenance, wrong) if failed else None
+    if failed and SEED_INPUT in inputs:
+        remedy = "the two runtimes draw different random numbers, so give --inputs that mute them"
     outputs = [worst[name] for name in texts[0][0].outputs]
     return Verdict(device, tolerance, not failed, outputs, culprit, remedy)
 

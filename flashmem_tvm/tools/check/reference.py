@@ -79,6 +79,7 @@ class OnnxReference:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         self._path, self._graph = path, parse_model(path).graph
+        self.input_names = {entry.name for entry in self._graph.input}
         made = {name for node in self._graph.node for name in node.output}
         outputs = [output.name for output in self._graph.output]
         extra = [name for name in layers if name in made and name not in outputs]

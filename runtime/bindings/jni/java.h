@@ -110,6 +110,8 @@ inline jclass bind(JNIEnv* env, const char* name, std::initializer_list<JNINativ
   return found;
 }
 
+// The inputs of a request's next run.
+flashmem_run_options inputs_of(jlong request);
 void bind_request(JNIEnv* env);
 void bind_text(JNIEnv* env);
 jlong open_text(JNIEnv* env, jobject, jlong model);

@@ -278,6 +278,8 @@ void discard(JNIEnv*, jobject, jlong handle) {
 
 }  // namespace
 
+flashmem_run_options inputs_of(jlong request) { return next_run(request_of(request)); }
+
 void bind_request(JNIEnv* env) {
   jclass type = bind(env, "org/flashmem/Request",
                      {

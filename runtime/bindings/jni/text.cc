@@ -216,6 +216,13 @@ void feed(JNIEnv* env, jobject, jlong handle, jintArray array, jfloatArray resul
   });
 }
 
+void encode_inputs(JNIEnv* env, jobject, jlong handle, jlong request) {
+  guarded(env, [&] {
+    const flashmem_run_options inputs = inputs_of(request);
+    check_text(flashmem_conversation_encode(conversation(handle), &inputs));
+  });
+}
+
 void rewind_to(JNIEnv* env, jobject, jlong handle, jint length) {
   guarded(env, [&] { check_text(flashmem_conversation_rewind(conversation(handle), length)); });
 }
@@ -276,6 +283,7 @@ void bind_text(JNIEnv* env) {
            method("release", "(JLorg/flashmem/Tokenizer;)V", release),
            method("begin", "(JJ[BLorg/flashmem/Sampling;)V", begin),
            method("next", "(J[IZ)[B", next),
+           method("encode", "(JJ)V", encode_inputs),
            method("feed", "(J[I[F)V", feed),
            method("rewind", "(JI)V", rewind_to),
            method("save", "(J[B)V", with_path<flashmem_conversation_save>),

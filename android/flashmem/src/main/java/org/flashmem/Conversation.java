@@ -111,6 +111,17 @@ public final class Conversation implements AutoCloseable {
     return begin(null, sampling);
   }
 
+  /**
+   * Runs the model's encoder, and forgets all tokens. {@link #generate} may then follow at once.
+   *
+   * @param inputs the model's {@code newRequest("encode")}, filled in
+   */
+  public void encode(Request inputs) {
+    synchronized (lock) {
+      inputs.lend(tokenizer.model, "encode", request -> encode(handle, request));
+    }
+  }
+
   /** Adds any number of tokens. */
   public void feed(int[] ids) {
     feed(ids, null);
@@ -220,6 +231,8 @@ public final class Conversation implements AutoCloseable {
   private native void begin(long handle, long text, byte[] message, Sampling sampling);
 
   private native byte[] next(long handle, int[] step, boolean wantsText);
+
+  private native void encode(long handle, long request);
 
   private native void feed(long handle, int[] ids, float[] logits);
 

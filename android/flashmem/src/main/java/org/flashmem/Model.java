@@ -22,7 +22,11 @@ public final class Model implements AutoCloseable {
 
   /** The same for the first entry that has this name. */
   public Request newRequest(String entry) {
-    return newRequest(findEntry(handle, Engine.encode(entry)));
+    return newRequest(findEntry(entry));
+  }
+
+  int findEntry(String name) {
+    return findEntry(handle, Engine.encode(name));
   }
 
   /** The same for an entry's index, in the order of {@code flashmem inspect}. */

@@ -7,6 +7,7 @@ import java.nio.ByteBuffer;
 import java.util.ArrayList;
 import java.util.Collections;
 import java.util.List;
+import java.util.function.LongConsumer;
 
 /**
  * The inputs and outputs of one of a model's entries, which can be run any number of times.
@@ -63,6 +64,7 @@ public final class Request implements AutoCloseable {
   private final Model model;
   private final ByteBuffer memory;
   private final long handle;
+  private final int entry;
   private final List<Tensor> inputs = new ArrayList<>();
   private final List<Tensor> outputs = new ArrayList<>();
   private final List<Tensor> inputsView = Collections.unmodifiableList(inputs);
@@ -77,6 +79,7 @@ public final class Request implements AutoCloseable {
 
   Request(Model model, int entry) {
     this.model = model;
+    this.entry = entry;
     long created = create(model.handle, entry);
     handle = created;
     memory = wrap(created);
@@ -121,12 +124,23 @@ public final class Request implements AutoCloseable {
 
   /** Runs on this thread, and returns when the outputs are ready. */
   public void run() {
-    synchronized (lock) {
-      prepare();
-      state = State.ATTENDED;
-    }
+    attend();
     try {
       run(handle);
+    } finally {
+      becomeIdle();
+    }
+  }
+
+  /** Lets a conversation run it, if it is that entry of that model. */
+  void lend(Model owner, String name, LongConsumer runner) {
+    if (owner != model || entry != model.findEntry(name)) {
+      throw new IllegalArgumentException(
+          "this request is for something else; give the model's newRequest(\"" + name + "\")");
+    }
+    attend();
+    try {
+      runner.accept(handle);
     } finally {
       becomeIdle();
     }
@@ -219,6 +233,13 @@ public final class Request implements AutoCloseable {
     if (cancelled) {
       cancelled = false;
       setCancelled(handle, false);
+    }
+  }
+
+  private void attend() {
+    synchronized (lock) {
+      prepare();
+      state = State.ATTENDED;
     }
   }
 

@@ -10,7 +10,7 @@ import java.util.Objects;
 
 /** A language model's tokens. {@link Model#getTokenizer} gives it. Safe from any thread. */
 public final class Tokenizer {
-  private final Model model; // Reachable for as long as this is, which keeps the handle valid.
+  final Model model; // Reachable for as long as this is, which keeps the handle valid.
   final long handle;
 
   Tokenizer(Model model, long handle) {

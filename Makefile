@@ -5,6 +5,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+OPTIMUM := $(abspath build/optimum/bin)
 KOTLIN := $(abspath build/kotlin)
 MISSING_JDK := $(if $(shell command -v javac),,default-jdk-headless)
 JDK = $(abspath $(realpath $(shell command -v javac))/../..)
@@ -33,14 +34,19 @@ test: test-tools
 	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_FLAGS)
 
 # Full-size pretrained models, which download.
-test-models: test-tools
+test-models: test-tools $(OPTIMUM)/optimum-cli
 	$(call debian,espeak-ng git)
-	$(BIN)/pytest -m full_size $(PYTEST_FLAGS)
+	PATH="$$PATH:$(OPTIMUM)" $(BIN)/pytest -m full_size $(PYTEST_FLAGS)
+
+# The exporter wants an older transformers than the tests do.
+$(OPTIMUM)/optimum-cli:
+	$(PYTHON) -m venv $(dir $(OPTIMUM))
+	$(OPTIMUM)/pip install --quiet --disable-pip-version-check 'optimum-onnx[onnxruntime]==0.1.0' timm
 
 # The last commit as a wheel: alone and with each extra, in fresh environments.
-test-installs: test-tools
+test-installs: test-tools $(OPTIMUM)/optimum-cli
 	$(call debian,espeak-ng git)
-	$(BIN)/pytest tests/install_checks.py $(PYTEST_FLAGS)
+	PATH="$$PATH:$(OPTIMUM)" $(BIN)/pytest tests/install_checks.py $(PYTEST_FLAGS)
 
 # The Java library from Kotlin, and the sample app.
 test-kotlin: test-tools

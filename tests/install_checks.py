@@ -53,7 +53,7 @@ COMMANDS = {
     ],
     "tflite": ["python tutorials/from_litert.py"],
     "torch": ["python tutorials/from_pytorch.py"],
-    "models": ["python tutorials/text_generation.py", "python tutorials/speech_to_text.py"],
+    "models": ["python tutorials/text_generation.py", "python tutorials/assistant.py"],
     # These are run from a clone.
     "benchmarks": [
         *(f"python -m benchmarks.{name} --help" for name in BENCHMARKS.split()),

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-DOWNLOADING = ("mixture_of_experts", "speech_to_text", "text_generation")
+DOWNLOADING = ("assistant", "mixture_of_experts", "text_generation")
 TUTORIALS = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.full_size] * (path.stem in DOWNLOADING))
     for path in sorted((ROOT / "tutorials").glob("*.py"))
@@ -19,7 +19,7 @@ ARGUMENTS = {"remote_tuning": ["1"]}
 PRINTED = {
     "first_model": r"budget 8MiB: .* read [1-9]\d+ KiB\nbudget None: .* read 0 KiB",
     "mixture_of_experts": r"512MiB: \d+% hits.*\n1GiB: [4-9]\d% hits",
-    "speech_to_text": r"(?i)wonderful day.* is POSITIVE\n\d{3} MiB of weights in 6\d MiB",
+    "assistant": r"(?is)of France.*Paris.*hears:.*Paris.*\d{3} MiB of weights in 9[0-6] MiB",
     "text_generation": r"\d{3} MiB of weights in 6\d MiB",
     "tvm_pass": r"(?s)Before:.*R\.matmul.*After:(?!.*matmul).*call_dps_packed",
     "remote_tuning": r"(?s)phone.*Trials\s+[1-9]",

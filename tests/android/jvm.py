@@ -65,6 +65,12 @@ class Jvm:
             *arguments,
         )
 
+    def encoded(self, package: Path, count: int, inputs: dict) -> list[int]:
+        """A conversation's tokens, after it has encoded `inputs` and generated."""
+        for name, array in inputs.items():
+            array.tofile(self.folder / name)
+        return json.loads(self.run("Encoding", package, count, *(self.folder / n for n in inputs)))
+
 
 def cases(program: str) -> list[str]:
     return re.findall(r"^  void (\w+)\(\)", (HERE / f"java/{program}.java").read_text(), re.M)

@@ -36,6 +36,11 @@ def test_talking(jvm, talker, case, tmp_path):
     assert jvm.run("Talking", case, talker.path, talker.min_budget_bytes, answers) == "passed\n"
 
 
+def test_an_encoder_takes_a_requests_tensors(jvm, tiny_pair):
+    inputs = tiny_pair.inputs("the rain in spain")
+    assert jvm.encoded(tiny_pair.package, 9, inputs)[1:] == tiny_pair.greedy(inputs, 9)
+
+
 def test_ten_thousand_runs_put_nothing_on_the_java_heap_and_returning_arrays_does(jvm, tmp_path):
     sample = write_chain(tmp_path / "m.fmem", layers=1, rows=2, tokens=1, copies=16)
     ways = ["run", "await", "listener"]

@@ -16,6 +16,7 @@ from flashmem_tvm.frontends.refusals import UnsupportedModel
 from tests.frontends.harness import run_on_constants
 
 PINNED = Path(__file__).with_name("passing_cases.txt")
+_OTHER_DRAWS = "it runs, but the case expects numpy's random numbers"
 # The cases allow 1e-7, less than one float32 rounding of the values near 1 that they sum.
 _ABSOLUTE = 1e-6
 # The expected values round every step to half precision, whereas we compute in float32.
@@ -51,6 +52,8 @@ def judge(case: TestCase, on_constants: bool = False) -> Outcome:
             else:
                 actual = onnx_backend.prepare(case.model).run([_plain(x) for x in inputs])
             for result, wanted in zip(actual, expected, strict=True):
+                if case.name.startswith("test_bernoulli"):
+                    return Outcome("refused", (_OTHER_DRAWS,))
                 _compare(result, wanted, case)
     except UnsupportedModel as refusal:
         causes = (_without_names(line) for line in str(refusal).splitlines()[1:-1])

@@ -173,3 +173,20 @@ def test_a_long_recurrence_is_a_loop(tmp_path):
     constants = {"w": floats(2, 32, 4), "r": floats(2, 32, 8) / 3}
     assert_agrees(tmp_path, node, [{"x": floats(100, 1, 4)}], constants)
     assert flashmem.inspect(tmp_path / "m.fmem").launches < 50
+
+
+def test_where_unique_and_suppression_match_litert(tmp_path):
+    w = Writer()
+    inputs = {"t0": floats(5, 7) > 0.3, "t1": np.round(floats(40) * 2), "t2": floats(60, 4)}
+    inputs["t3"] = floats(60)
+    mask, values, boxes, scores = map(w.input, inputs.values())
+    limits = [w.constant(np.array(x)) for x in (np.int32(50), np.float32(0.2), np.float32(-0.5))]
+    types = ("int64", "float32", "int32", "int32", "int32", "int32", "float32", "int32")
+    outputs = [w.tensor(dtype) for dtype in types]
+    w.apply("WHERE", [mask], outputs[:1])
+    w.apply("UNIQUE", [values], outputs[1:3], "Unique", idxOutType=2)
+    w.apply("NON_MAX_SUPPRESSION_V4", [boxes, scores, *limits], outputs[3:5])
+    sigma = w.constant(np.array(0, np.float32))
+    w.apply("NON_MAX_SUPPRESSION_V5", [boxes, scores, *limits, sigma], outputs[5:])
+    path = w.save(tmp_path / "m.tflite", outputs)
+    assert_close(run_on_device(path, inputs, tmp_path), litert(path)(inputs))

@@ -263,7 +263,7 @@ def test_the_settings_add_tokens_and_change_their_flags(tmp_path):
         ("pre_tokenizer", {"type": "UnicodeScripts"}, "pre-tokenizer UnicodeScripts"),
         ("decoder", {"type": "WordPiece"}, "decoder .*WordPiece"),
         ("decoder", {"type": "Strip", "content": " ", "start": 1, "stop": 0}, "decoder .*Strip"),
-        ("model", {"type": "Unigram"}, "model Unigram"),
+        ("model", {"type": "WordPiece"}, "model WordPiece"),
         ("model", {"type": "BPE", "dropout": 0.1}, "setting dropout"),
         ("model", {"type": "BPE", "end_of_word_suffix": "</w>"}, "setting end_of_word_suffix"),
         ("model", {"type": "BPE", "vocab": {"a": 1 << 40}, "merges": []}, "ids from 0 to"),

@@ -14,7 +14,7 @@ from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.weights import Weight
 
 
-def _transformed(b: Builder, x: Tensor, length: int, is_inverse: bool, is_onesided: bool) -> Tensor:
+def transformed(b: Builder, x: Tensor, length: int, is_inverse: bool, is_onesided: bool) -> Tensor:
     """`x` ends in an axis of samples, and one with their real and perhaps imaginary parts."""
     if length < 1 or x.shape[-1] not in (1, 2):
         raise Misfit(f"a signal of shape {x.shape} has no transform of length {length}")
@@ -51,7 +51,7 @@ def _dft(node: Node) -> Tensor:
     own = 2 * (x.shape[axis] - 1) if is_inverse and is_onesided else x.shape[axis]
     (length,) = node.numbers(1, "length") or [own]
     order = [*(at for at in range(x.rank - 1) if at != axis), axis, x.rank - 1]
-    y = _transformed(b, b.transpose(x, order), int(length), is_inverse, is_onesided)
+    y = transformed(b, b.transpose(x, order), int(length), is_inverse, is_onesided)
     return b.transpose(y, map(order.index, range(x.rank)))
 
 
@@ -70,7 +70,7 @@ def _stft(node: Node) -> Tensor:
     shape = x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2]
     frames = b.view("frames", x, shape, sample)
     frames = b.multiply(frames, b.reshape(window, (length, 1))) if window else frames
-    return _transformed(b, frames, length, False, bool(node.attrs["onesided"]))
+    return transformed(b, frames, length, False, bool(node.attrs["onesided"]))
 
 
 @converts("MelWeightMatrix")

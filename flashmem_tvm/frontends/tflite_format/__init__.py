@@ -20,6 +20,7 @@ from flashmem_tvm.frontends.tflite_format import (  # noqa: F401 (importing regi
     movement,
     recurrent,
     resize,
+    selecting,
     slices,
     spectra,
 )

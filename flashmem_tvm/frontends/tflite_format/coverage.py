@@ -1,12 +1,6 @@
 """Why an operator is refused, and the limits of those that are not. The manual quotes both."""
 
-_SIZE = "the size of its result depends on values"
 _REASONS = {
-    _SIZE: ("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
-    "it is random": (
-        *("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"),
-        "STABLEHLO_RNG_BIT_GENERATOR",
-    ),
     "it works on strings or hash tables": (
         *("HASHTABLE", "HASHTABLE_FIND", "HASHTABLE_IMPORT", "HASHTABLE_SIZE", "HASHTABLE_LOOKUP"),
         *("SKIP_GRAM", "LSH_PROJECTION"),
@@ -31,6 +25,12 @@ _LIMITS = {
         *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"),
         *("SCATTER_ND", "SPARSE_TO_DENSE", "SLICE", "DILATE"),
         *(f"UNSORTED_SEGMENT_{kind}" for kind in ("SUM", "PROD", "MAX", "MIN")),
+    ),
+    "Its numbers follow from `flashmem_seed`, and are not LiteRT's.": (
+        *("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"),
+    ),
+    "Its largest number of boxes must be a constant, and any sigma 0.": (
+        *("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
     ),
     "Its start may come at run time.": ("SLICE",),
     "Its bounds must follow from constants and shapes; a lone index may come at run time.": (

@@ -28,8 +28,8 @@ SENTENCES = (
 )
 
 
-def phonemes(text):
-    command = ["espeak-ng", "-q", "--ipa", "-v", "en-us", text]
+def phonemes(text, voice="en-us"):
+    command = ["espeak-ng", "-q", "--ipa", "-v", voice, text]
     return " ".join(subprocess.check_output(command, encoding="utf-8").split()) + text[-1]
 
 
@@ -54,7 +54,8 @@ def spoken(tmp_path_factory):
     found, known = [], settings["phoneme_id_map"]
     with smallest(path) as model:
         for seed, text in enumerate(SENTENCES):
-            ids = [n for each in f"^{phonemes(text)}" for n in (*known[each], 0)] + known["$"]
+            spelled = phonemes(text, settings["espeak"]["voice"])
+            ids = [n for each in f"^{spelled}" for n in (*known[each], 0)] + known["$"]
             inputs = {"input": np.array([ids]), "input_lengths": np.array([len(ids)])}
             inputs["scales"] = np.float32([0.667, 1, 0.8])
             found.append((inputs, model.run(inputs | {"flashmem_seed": seed})["output"]))

@@ -82,7 +82,7 @@ with flashmem.Engine(budget="96MiB") as engine:
     listening, chat = ears.conversation(), mind.conversation(system="Answer in one sentence.")
 
     # 3. From sound to sound.
-    asked = "What is the capital of France?"
+    asked = "Tell me the name of the capital of France."
     question = hear(*(read_question(question_path) if question_path else (speak(asked), rate)))
     print(f"Heard: {question}")
     answer = "".join(chat.reply(question, temperature=0, max_tokens=64))

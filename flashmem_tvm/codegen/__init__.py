@@ -1,1 +1,1 @@
-"""Targets, and the printer that spells a scheduled kernel for a GPU API."""
+"""Targets, and the printers that spell a scheduled kernel for a GPU API."""

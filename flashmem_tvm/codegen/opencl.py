@@ -1,6 +1,5 @@
 """Printing a scheduled function as OpenCL C 1.2."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +14,6 @@ from flashmem_tvm.codegen.intrinsics import (
     function_of,
     intrinsic_of,
 )
-from flashmem_tvm.codegen.operations import lower_operations
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir.expr import dtype_of, shape_of
 from flashmem_tvm.ir.kernel import TEXTURE_SCOPE
@@ -49,13 +47,11 @@ def prelude(target: Target) -> str:
     return _HALF_ARITHMETIC * target.capabilities.half_arithmetic + _PRELUDE
 
 
-def generate(function: tirx.PrimFunc, group_size: int, prefix: str) -> tuple[str, str]:
-    """A kernel's name and source. The name comes from the code, so the cache holds it once."""
-    rest = _Printer().function(function)
+def source_of(function: tirx.PrimFunc, group_size: int) -> tuple[str, str]:
+    """What comes before a kernel's name, and after it. Its operations have been lowered."""
     # The compiler must leave enough registers for a whole group, and does better knowing its size.
     head = f"__kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))\nvoid "
-    name = f"{prefix}_{hashlib.sha256((head + rest).encode()).hexdigest()[:12]}"
-    return name, head + name + rest
+    return head, _Printer().function(function)
 
 
 def _type(dtype: str) -> str:
@@ -97,7 +93,7 @@ class _Printer:
         """All that follows the kernel's name."""
         for each in function.params:
             self._declare(each)
-        self._statement(lower_operations(function.body))
+        self._statement(function.body)
         if self._sampler is not None:
             self._lines.insert(0, f"  const sampler_t {self._sampler} = {_SAMPLING};\n")
         parameters = ", ".join(f"{self._parameter(p)} {self._names[p]}" for p in function.params)

@@ -1,8 +1,17 @@
 """The kinds of GPU that a package can be compiled for."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 from flashmem_tvm.errors import Error
+
+
+class Api(Enum):
+    """What a package's kernels are printed for."""
+
+    OPENCL = "opencl"
+    VULKAN = "vulkan"
+    BOTH = "both"
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Target:
     # Whether local memory is faster than the cache, so that operands are worth staging there.
     fast_local_memory: bool
     capabilities: Capabilities = Capabilities()
+    api: Api = Api.OPENCL
 
     @property
     def band_bytes(self) -> int:

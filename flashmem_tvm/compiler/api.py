@@ -44,6 +44,7 @@ def compile(
     arithmetic: str = "fp32",
     storage: str = "texture",
     target: str = "gpu",
+    api: str = "opencl",
     page_size: int | str | None = None,
     tuning: str | os.PathLike[str] | None = None,
     profile: str | os.PathLike[str] | None = None,
@@ -63,14 +64,14 @@ def compile(
     `max_length` also keeps an ONNX decoder's cache on the device, and `cache` then applies to it.
     `weights` is "source", "fp16", "int8", "int6", "int5" or "int4". `activations` and `arithmetic`
     are "fp32" or "fp16", and `storage` is "texture" or "buffer". Smaller pages lower the smallest
-    budget; larger ones need fewer launches.
+    budget; larger ones need fewer launches. `api` is "opencl", "vulkan" or "both".
     `tuning` is a folder that `flashmem tune` wrote. `profile` is a file
     that `flashmem profile` wrote, or an estimate's name; kernels are then adapted to that device,
     and the package is planned for `budget` and `goal`, "cold" or "repeated". `progress` is called
     with (step, done, total).
     """
     options = Options.parse(
-        weights, storage, target, page_size, activations, arithmetic, cache, chunk
+        weights, storage, target, page_size, activations, arithmetic, cache, chunk, api
     )
     if is_pair(model):
         others = {"values": values or None, "chunk": chunk, "signature": signature or None}

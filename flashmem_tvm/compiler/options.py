@@ -5,7 +5,7 @@ from enum import Enum
 from numbers import Integral
 from typing import TypeVar
 
-from flashmem_tvm.codegen.targets import Capabilities, Target, find_target
+from flashmem_tvm.codegen.targets import Api, Capabilities, Target, find_target
 from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.declared import CacheType
 from flashmem_tvm.ir.kernel import PAGE_WIDTH_TEXELS
@@ -62,6 +62,7 @@ class Options:
         arithmetic: str = "fp32",
         cache: str | None = None,
         chunk: int | None = None,
+        api: str = "opencl",
     ) -> "Options":
         found = find_target(target)
         asked = DEFAULT_PAGE_BYTES if page_size is None else parse_size(page_size)
@@ -79,6 +80,7 @@ class Options:
                 capabilities=Capabilities(
                     half_arithmetic=_member(Floats, arithmetic, "arithmetic") is Floats.FP16
                 ),
+                api=_member(Api, api, "api"),
             ),
             None if page_size is None else asked - asked % ALIGNMENT_BYTES,
             _member(Floats, activations, "activations") is Floats.FP16,

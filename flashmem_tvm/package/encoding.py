@@ -7,12 +7,23 @@ from collections.abc import Callable
 from types import NoneType
 from typing import Any, NamedTuple
 
-from flashmem_tvm.package.program import Entry, Format, Launch, Program, Signed, Step, Table, Tensor
+from flashmem_tvm.package.program import (
+    Entry,
+    Format,
+    Kernel,
+    Launch,
+    Program,
+    Signed,
+    Step,
+    Table,
+    Tensor,
+)
 
 _PROGRAM_SECTION = "program"
 _STEP_KINDS = typing.get_args(Step)
 _FIRST_FIELD_OF_VERSION_2 = {
     Program: "half_arithmetic",
+    Kernel: "shader",
     Entry: "variables",
     Tensor: "sizes",
     Launch: "live",
@@ -24,6 +35,7 @@ _FEATURES: dict[str, Callable[[Program], bool]] = {
     "state parts": lambda program: len(program.state_parts) > 1,
     "tables in pages": lambda program: any(table.pages for table in program.tables),
     "chosen pages": lambda program: bool(program.sets),
+    "Vulkan alone": lambda program: any(k.shader and not k.source for k in program.kernels),
 }
 _HALF_PRAGMA = "#pragma OPENCL EXTENSION cl_khr_fp16"
 

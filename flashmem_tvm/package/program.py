@@ -69,10 +69,13 @@ class Operation(IntEnum):
 
 @dataclass(frozen=True)
 class Kernel:
+    """`source` is OpenCL C and `shader` is SPIR-V. A package's kernels all have the same ones."""
+
     name: str
     source: str
     group_size: int
     local_bytes: int
+    shader: bytes = b""
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,9 @@ def _paging(program: Program) -> Program:
         Entry("", each.arena_bytes, each.inputs, each.outputs, each.lookups, (), each.visits, ())
         for each in program.entries
     )
-    return replace(program, kernels=(), entries=entries, plan=Plan(0, ()), options="")
+    return replace(
+        program, kernels=program.kernels[:1], entries=entries, plan=Plan(0, ()), options=""
+    )
 
 
 def _pack(numbers: Iterable[int]) -> bytes:

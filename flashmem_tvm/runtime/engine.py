@@ -1,5 +1,6 @@
 """An engine: one device and one budget, shared by any number of models."""
 
+import contextlib
 import numbers
 import os
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime.futures import Submissions
 from flashmem_tvm.runtime.host import Host, call, call_for_json, local_host
 from flashmem_tvm.runtime.model import Model
-from flashmem_tvm.runtime.records import Device, EngineStats, PackageInfo
+from flashmem_tvm.runtime.records import APIS, Device, EngineStats, PackageInfo
 from flashmem_tvm.support.units import parse_rate, parse_size
 
 PackagePath = str | os.PathLike[str]
@@ -30,7 +31,10 @@ class Engine:
     reads, to try a slower flash. `max_queued_launches` and `max_queued_flops` bound the work that
     is queued on the device; lower them to leave it to the UI more often. `upload_route`
     "mapped" reads pages straight into their slots and "copy" through staging; "auto" maps where
-    the device shares the host's memory and can view a buffer as an image.
+    the device shares the host's memory and can view a buffer as an image. `api` is "opencl",
+    "vulkan" or "auto", which is OpenCL unless that has no device or cannot run the first package.
+    With `start_early`, a load that compiles kernels returns with the first, and a run waits for
+    each later one as it gets there; a kernel that the driver rejects then fails the runs.
     """
 
     def __init__(
@@ -43,6 +47,8 @@ class Engine:
         max_queued_launches: int | None = None,
         max_queued_flops: int | None = None,
         upload_route: str = "auto",
+        api: str = "auto",
+        start_early: bool = False,
         host: Host | None = None,
     ) -> None:
         options = (
@@ -53,11 +59,16 @@ class Engine:
             _count("max_queued_launches", max_queued_launches, 1 << 31),
             _count("max_queued_flops", max_queued_flops, 1 << 62),
             _choice("an upload route", upload_route, _UPLOAD_ROUTES),
+            _choice("an API", api, APIS),
+            int(start_early),
         )
         self._host = host or local_host()
         self._module = call(self._host.module["create_engine"], *options)
         self._submissions = Submissions(self._module)
-        self.device = Device.from_json(call_for_json(self._module["device"]))
+        self.device = self._device()
+
+    def _device(self) -> Device:
+        return Device.from_json(call_for_json(self._module["device"]))
 
     @property
     def device_name(self) -> str:
@@ -77,6 +88,7 @@ class Engine:
         """
         mode = _choice("a read mode", read_mode, _READ_MODES)
         module = call(self._module["load"], _encode(path), offset, length, mode)
+        self.device = self._device()  # The load may have changed the API.
         return Model(self._host, module, self.device, self._submissions)
 
     def set_budget(self, budget: Size) -> None:
@@ -112,6 +124,11 @@ def load(
     **engine_options: Any,
 ) -> Model:
     """Loads a package in an engine of its own, which closes with the model."""
+    if engine_options.get("api", "auto") == "auto" and engine_options.get("host") is None:
+        # Opening OpenCL only to leave it would cost as much as all the rest.
+        with contextlib.suppress(Error):
+            if inspect(path).apis == ("vulkan",):
+                engine_options["api"] = "vulkan"
     engine = Engine(budget, device, read_rate, **engine_options)
     try:
         model = engine.load(path, read_mode=read_mode)
@@ -122,9 +139,10 @@ def load(
     return model
 
 
-def devices(host: Host | None = None) -> list[Device]:
-    """Every OpenCL device of every platform."""
-    listing = call_for_json((host or local_host()).module["list_devices"])
+def devices(host: Host | None = None, api: str = "opencl") -> list[Device]:
+    """Every device of an API, which numbers its own."""
+    number = 1 + _choice("an API", api, APIS[1:])
+    listing = call_for_json((host or local_host()).module["list_devices"], number)
     return [Device.from_json(fields) for fields in listing]
 
 

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+APIS = ("auto", "opencl", "vulkan")  # by their values in flashmem_api
+
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    compute_units: int
+    compute_units: int  # 0 on Vulkan, which does not say
     memory_bytes: int
     max_allocation_bytes: int
     local_bytes: int
@@ -26,6 +28,7 @@ class Device:
     type: str  # "gpu", "cpu" or "other"
     driver: str
     limits: DeviceLimits
+    api: str = "opencl"
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -33,6 +36,7 @@ class Device:
         for name in ("has_fp16", "shares_host_memory"):
             limits[name] = bool(limits[name])
         fields["type"] = ("other", "gpu", "cpu")[fields["type"]]
+        fields["api"] = APIS[fields["api"]]
         return cls(**fields, limits=DeviceLimits(**limits))
 
 
@@ -85,10 +89,12 @@ class PackageInfo:
     outputs: tuple[TensorInfo, ...]
     entries: tuple[EntryInfo, ...]
     expert_pages: int = 0  # of `pages`, those that a run reads only if it chooses them
+    apis: tuple[str, ...] = ("opencl",)  # those that it has kernels for
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         fields["entries"] = tuple(EntryInfo.from_json(entry) for entry in fields["entries"])
+        fields["apis"] = tuple(name for bit, name in enumerate(APIS) if fields["apis"] & bit)
         first = fields["entries"][0]
         return cls(**fields, launches=first.launches, inputs=first.inputs, outputs=first.outputs)
 
@@ -109,9 +115,12 @@ class EngineStats:
     bytes_mapped: int  # the part of `bytes_read` that went straight into slots
     expert_hits: int = 0  # expert pages that were on the device when a run chose them
     expert_misses: int = 0
+    api: str = "opencl"
+    api_reason: str = ""  # why "auto" did not take the other API, if it tried that
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        fields["api"] = APIS[fields["api"]]
         fields["budget_bytes"] = fields["budget_bytes"] or None
         return cls(**fields)
 

@@ -6,7 +6,7 @@ from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from flashmem_tvm.codegen.opencl import generate
+from flashmem_tvm.codegen.kernels import generate
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir.expr import substitute
 from flashmem_tvm.ir.kernel import Kernel
@@ -50,8 +50,7 @@ def schedule(rule: Rule, setting: Setting) -> Scheduled:
     arguments = {each: ir.Var("size", "int32") for each in sizes}
     body = substitute(body, arguments) if sizes else body
     function = tirx.PrimFunc([*written.params, *arguments.values()], body, attrs=written.attrs)
-    name, source = generate(function, code.group_size, rule.name)
-    kernel = program.Kernel(name, source, code.group_size, code.local_bytes)
+    kernel = generate(function, rule.target.api, rule.name, code.group_size, code.local_bytes)
     return Scheduled(
         rule.kernel, function, kernel, code.groups, tuple(sizes.values()), rule.operator_class()
     )

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from flashmem_tvm.codegen.opencl import generate
+from flashmem_tvm.codegen.kernels import generate
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.errors import Error
 from flashmem_tvm.ir import choices, declared, noise, ordering
@@ -87,6 +87,5 @@ def write_declared(
     pointers = dict.fromkeys(each.pointer for each in memories)
     offsets = [each.offset for each in memories]
     function = tirx.PrimFunc([*pointers, *offsets, *w.sizes.values()], builder.get().body)
-    name, source = generate(function, w.group_size, recipe.name)
-    code = program.Kernel(name, source, w.group_size, w.local_bytes)
+    code = generate(function, target.api, recipe.name, w.group_size, w.local_bytes)
     return Written(recipe, code, memories, tuple(w.sizes))

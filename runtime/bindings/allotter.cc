@@ -42,13 +42,16 @@ Program decode_sketch(const ffi::Bytes& bytes) {
 class Allotter {
  public:
   explicit Allotter(const ffi::Bytes& program)
-      : program_(decode_sketch(program)), needs_(program_) {}
+      : program_(decode_sketch(program)), needs_(program_, Footprint::stated(program_)) {}
 
   ffi::Bytes needs() const {
     const auto by_class = [&](uint64_t ClassNeeds::*field) {
       return json::array(needs_.classes.size(), [&](size_t i) { return needs_.classes[i].*field; });
     };
-    const auto page_bytes = [&](size_t i) { return slot_cost(program_.pages[i].size_bytes); };
+    const auto page_bytes = [&](size_t i) {
+      return i < program_.first_chosen() ? needs_.kept_bytes[i]
+                                         : program_.pages[i].size_bytes + kSlotRecordBytes;
+    };
     return json::object({{"staging_bytes", needs_.staging_bytes},
                          {"min_room_bytes", needs_.min_stream_bytes()},
                          {"page_bytes", json::array(program_.pages.size(), page_bytes)},

@@ -69,7 +69,7 @@ inline Value describe(const flashmem_device_info& from) {
                  FLASHMEM_FIELD(local_bytes), FLASHMEM_FIELD(max_group_size),
                  FLASHMEM_FIELD(max_image_width), FLASHMEM_FIELD(max_image_height),
                  FLASHMEM_FIELD(has_fp16), FLASHMEM_FIELD(shares_host_memory),
-                 FLASHMEM_FIELD(image_pitch_texels)});
+                 FLASHMEM_FIELD(image_pitch_texels), FLASHMEM_FIELD(api)});
 }
 
 inline Value describe(const flashmem_engine_stats& from) {
@@ -78,7 +78,8 @@ inline Value describe(const flashmem_engine_stats& from) {
                  FLASHMEM_FIELD(queued), FLASHMEM_FIELD(runs), FLASHMEM_FIELD(preemptions),
                  FLASHMEM_FIELD(memory_waits), FLASHMEM_FIELD(state_waits),
                  FLASHMEM_FIELD(context_ms), FLASHMEM_FIELD(bytes_mapped),
-                 FLASHMEM_FIELD(expert_hits), FLASHMEM_FIELD(expert_misses)});
+                 FLASHMEM_FIELD(expert_hits), FLASHMEM_FIELD(expert_misses), FLASHMEM_FIELD(api),
+                 FLASHMEM_FIELD(api_reason)});
 }
 
 inline Value describe(const flashmem_model_stats& from) {
@@ -115,7 +116,7 @@ inline Value describe(const flashmem_package_info& from, const Value& entries) {
                  FLASHMEM_FIELD(min_budget_bytes), FLASHMEM_FIELD(resident_budget_bytes),
                  FLASHMEM_FIELD(expert_pages), FLASHMEM_FIELD(arena_bytes),
                  FLASHMEM_FIELD(state_bytes), FLASHMEM_FIELD(page_bytes), FLASHMEM_FIELD(kernels),
-                 FLASHMEM_FIELD(pages), Field("entries", entries)});
+                 FLASHMEM_FIELD(pages), FLASHMEM_FIELD(apis), Field("entries", entries)});
 }
 
 inline Value describe(const flashmem_span& from) {

@@ -333,7 +333,8 @@ class EngineModule final : public ffi::ModuleObj {
 
 ffi::Module create_engine(int64_t budget_bytes, int64_t device_type, int64_t device_index,
                           int64_t read_bytes_per_second, int64_t readers, int64_t queued_launches,
-                          int64_t queued_flops, int64_t upload_route) {
+                          int64_t queued_flops, int64_t upload_route, int64_t api,
+                          int64_t start_early) {
   const flashmem_engine_options options{sizeof options,
                                         static_cast<uint64_t>(budget_bytes),
                                         static_cast<uint32_t>(device_type),
@@ -343,15 +344,18 @@ ffi::Module create_engine(int64_t budget_bytes, int64_t device_type, int64_t dev
                                         static_cast<uint32_t>(queued_launches),
                                         static_cast<uint64_t>(queued_flops),
                                         nullptr,
-                                        static_cast<uint64_t>(upload_route)};
+                                        static_cast<uint64_t>(upload_route),
+                                        static_cast<uint64_t>(api),
+                                        static_cast<uint64_t>(start_early)};
   return ffi::Module(ffi::make_object<EngineModule>(options));
 }
 
-ffi::Bytes list_devices() {
+ffi::Bytes list_devices(int64_t number) {
+  const auto api = static_cast<flashmem_api>(number);
   size_t count = 0;
-  check(flashmem_device_count(&count));
-  return as_bytes(json::array(count, [](size_t i) {
-    return json::describe(get<flashmem_device_info>(flashmem_device_get, i));
+  check(flashmem_api_device_count(api, &count));
+  return as_bytes(json::array(count, [&](size_t i) {
+    return json::describe(get<flashmem_device_info>(flashmem_api_device_get, api, i));
   }));
 }
 

@@ -1,10 +1,11 @@
-/* FlashMem's C API: run .fmem packages on an OpenCL device inside a hard memory budget.
+/* FlashMem's C API: run .fmem packages on OpenCL or Vulkan inside a hard memory budget.
  *
  * Every function may be called from any thread. `close` may race with any other call on the same
  * handle; `release` must be the last call on it. Handles may be released in any order.
  *
- * OpenCL does not survive `fork`. In a child of a process that has used a device, calls on devices,
- * engines, models and requests fail with FLASHMEM_NO_DEVICE, and `close` and `release` do nothing.
+ * A driver does not survive `fork`. In a child of a process that has used a device, calls on
+ * devices, engines, models and requests fail with FLASHMEM_NO_DEVICE, and `close` and `release` do
+ * nothing.
  *
  * A struct that starts with `struct_size` can grow in later releases. Zero it, then set that field
  * to its sizeof. Zero is the default of every option.
@@ -55,14 +56,21 @@ typedef enum flashmem_device_type {
   FLASHMEM_DEVICE_BY_INDEX = 3
 } flashmem_device_type;
 
+typedef enum flashmem_api {
+  /* As an option: OpenCL, unless that has no device, or cannot run an empty engine's package. */
+  FLASHMEM_API_AUTO = 0,
+  FLASHMEM_API_OPENCL = 1,
+  FLASHMEM_API_VULKAN = 2
+} flashmem_api;
+
 typedef struct flashmem_device_info {
   size_t struct_size;
   char name[128];
   char platform[128];
   char driver[128];
   uint32_t index;
-  uint32_t type; /* GPU, CPU, or ANY for anything else. */
-  uint64_t compute_units;
+  uint32_t type;          /* GPU, CPU, or ANY for anything else. */
+  uint64_t compute_units; /* 0 on Vulkan, which does not say. */
   uint64_t memory_bytes;
   uint64_t max_allocation_bytes;
   uint64_t local_bytes;
@@ -72,10 +80,15 @@ typedef struct flashmem_device_info {
   uint64_t has_fp16;
   uint64_t shares_host_memory;
   uint64_t image_pitch_texels; /* Of an image over a buffer; 0 if the device makes none. */
+  uint64_t api;
 } flashmem_device_info;
 
+/* Each API numbers its own devices. These two list OpenCL's. */
 FLASHMEM_API flashmem_status flashmem_device_count(size_t* count);
 FLASHMEM_API flashmem_status flashmem_device_get(size_t index, flashmem_device_info* info);
+FLASHMEM_API flashmem_status flashmem_api_device_count(flashmem_api api, size_t* count);
+FLASHMEM_API flashmem_status flashmem_api_device_get(flashmem_api api, size_t index,
+                                                     flashmem_device_info* info);
 
 /* ---- Packages ---- */
 
@@ -112,6 +125,7 @@ typedef struct flashmem_package_info {
   uint64_t reserved_bytes; /* The part of the smallest budget that flashmem_model_charge may use. */
   uint64_t attachments;
   uint64_t expert_pages; /* Of `pages`, the last ones, which a run reads only if it chooses them. */
+  uint64_t apis;         /* The sum of each flashmem_api that it has kernels for. */
 } flashmem_package_info;
 
 /* Bytes that a package carries for a library above the runtime, such as a tokenizer's tables. */
@@ -184,6 +198,10 @@ typedef struct flashmem_engine_options {
   uint64_t max_queued_flops;
   const char* cache_dir; /* Else FLASHMEM_CACHE_DIR, else the user's cache. "" turns it off. */
   uint64_t upload_route;
+  uint64_t api;
+  /* If not 0, a load that compiles returns with its first kernel, and a run waits for each later
+   * one as it gets there. A kernel that the driver rejects then fails the runs and not the load. */
+  uint64_t start_early;
 } flashmem_engine_options;
 
 typedef struct flashmem_engine_stats {
@@ -202,6 +220,8 @@ typedef struct flashmem_engine_stats {
   uint64_t bytes_mapped; /* The part of `bytes_read` that took the mapped route. */
   uint64_t expert_hits;  /* Expert pages that were on the device when a run chose them. */
   uint64_t expert_misses;
+  uint64_t api;
+  char api_reason[256]; /* Why the automatic choice did not take the other API, if it tried that. */
 } flashmem_engine_stats;
 
 typedef enum flashmem_wait_reason {

@@ -46,15 +46,24 @@ class Function : public Resource {
   // Its bindings and constants together.
   virtual uint32_t parameter_count() const = 0;
   virtual uint64_t max_group_size() const = 0;
+  // False if it is known to take the other kind of argument there.
+  virtual bool takes(uint32_t /*position*/, bool /*is_integer*/) const { return true; }
+};
+
+// A kernel as the device's API takes it.
+struct KernelCode {
+  const char* name;
+  std::string_view code;
+  std::string is_arena;  // For a shader: by parameter, 1 if every launch binds the arena there.
 };
 
 // Kernels that were compiled together. Its functions may outlive it.
 class Binary : public Resource {
  public:
-  virtual std::unique_ptr<Function> function(const char* name) const = 0;
-  // The bytes that Device::load_binary takes.
+  virtual std::unique_ptr<Function> function(const KernelCode& kernel) const = 0;
+  // The bytes that Device::load_binary takes, once its functions have been made.
   virtual uint64_t size_bytes() const = 0;
-  virtual void copy_to(char* bytes) const = 0;
+  virtual void copy_to(char* bytes, uint64_t size_bytes) const = 0;
 };
 
 // Each list is in the kernel's order. `position` counts through both, for an API that has one list.
@@ -130,22 +139,31 @@ class Device : public Resource {
   // What the API calls the feature behind `has_fp16`.
   virtual const char* half_arithmetic_name() const = 0;
 
-  // What the driver rounds a large allocation up to, if that is much. Such a device must let one
-  // range of a buffer or image be uploaded while kernels read another.
+  // What the driver rounds a large allocation up to, or the least that is worth one, or 0. Such a
+  // device must let one range of a buffer or image be uploaded while kernels read another.
   virtual uint64_t allocation_step_bytes() const = 0;
 
+  // What it holds for itself, and what make() takes, as far as the driver tells.
+  virtual uint64_t own_bytes() const { return 0; }
+  virtual uint64_t size_of(const Extent& extent, Use /*use*/) const { return extent.size_bytes; }
+  // Whether slots may share blocks, of which no part can be freed alone. That is quicker, and only
+  // for an engine with no budget. Returns true if it turns that off and some slots may have.
+  virtual bool share_blocks(bool /*may_share*/) { return false; }
+
+  // Launches that are worth a flush of their own. Some drivers start nothing until one.
+  virtual size_t launches_per_flush() const = 0;
   virtual Queue& compute() = 0;
   // For uploads that overlap the compute queue's work.
   virtual Queue& transfer() = 0;
 
-  virtual std::unique_ptr<Memory> make_buffer(uint64_t size_bytes, Use use) = 0;
   // A mapped image needs a width that is a multiple of `image_pitch_texels`.
-  virtual std::unique_ptr<Memory> make_image(Format format, uint32_t width_texels, uint64_t rows,
-                                             Use use) = 0;
+  virtual std::unique_ptr<Memory> make(const Extent& extent, Use use) = 0;
   virtual std::unique_ptr<HostMemory> make_host_memory(uint64_t size_bytes) = 0;
 
   // How many binaries are worth compiling at once.
   virtual size_t compiler_threads() const = 0;
+  // False if a binary has so large a fixed cost that each thread should make only one.
+  virtual bool compiles_singly() const = 0;
   // All that a binary depends on, beside its sources and the names in info().
   virtual const char* compiler_options() const = 0;
   virtual std::unique_ptr<Binary> compile(const std::vector<std::string_view>& sources) = 0;
@@ -157,8 +175,10 @@ struct DeviceListing {
   std::function<std::unique_ptr<Device>()> open;
 };
 
+// Each `api` is a flashmem_api, and not the automatic one.
+const char* api_name(uint64_t api);
 // Every device, by its index. Fails if there is none.
-std::vector<DeviceListing> list_devices();
-DeviceListing choose_device(uint32_t type, uint32_t index);
+std::vector<DeviceListing> list_devices(uint64_t api);
+DeviceListing choose_device(uint64_t api, uint32_t type, uint32_t index);
 
 }  // namespace flashmem

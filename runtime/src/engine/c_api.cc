@@ -75,10 +75,11 @@ bool owns_driver() noexcept {
 template <typename Body>
 flashmem_status with_driver(Body body) noexcept {
   if (owns_driver()) return guarded(body);
-  return report(FLASHMEM_NO_DEVICE,
-                "this process was forked from one that had used OpenCL, which does not survive a "
-                "fork; fork before the first use, or start a fresh process (in Python, "
-                "multiprocessing's \"spawn\" method) and load the model there");
+  return report(
+      FLASHMEM_NO_DEVICE,
+      "this process was forked from one that had used a GPU driver, which does not survive a "
+      "fork; fork before the first use, or start a fresh process (in Python, "
+      "multiprocessing's \"spawn\" method) and load the model there");
 }
 
 template <typename T>
@@ -144,15 +145,24 @@ uint64_t max_spans(const flashmem::Program& program, const flashmem::Entry& entr
 const char* flashmem_last_error(void) { return last_error.data(); }
 
 flashmem_status flashmem_device_count(size_t* count) {
-  return with_driver([&] { given(count) = flashmem::list_devices().size(); });
+  return flashmem_api_device_count(FLASHMEM_API_OPENCL, count);
 }
 
 flashmem_status flashmem_device_get(size_t index, flashmem_device_info* info) {
+  return flashmem_api_device_get(FLASHMEM_API_OPENCL, index, info);
+}
+
+flashmem_status flashmem_api_device_count(flashmem_api api, size_t* count) {
+  return with_driver([&] { given(count) = flashmem::list_devices(api).size(); });
+}
+
+flashmem_status flashmem_api_device_get(flashmem_api api, size_t index,
+                                        flashmem_device_info* info) {
   return with_driver([&] {
-    const auto devices = flashmem::list_devices();
+    const auto devices = flashmem::list_devices(api);
     if (index >= devices.size()) {
-      fail(FLASHMEM_NO_DEVICE, "there is no OpenCL device %zu; choose from 0 to %zu", index,
-           devices.size() - 1);
+      fail(FLASHMEM_NO_DEVICE, "there is no %s device %zu; choose from 0 to %zu",
+           flashmem::api_name(api), index, devices.size() - 1);
     }
     export_struct(devices[index].info, info);
   });
@@ -177,12 +187,12 @@ flashmem_status flashmem_package_get_info(const flashmem_package* package,
     const flashmem::Program& program = ours.program;
     uint64_t page_bytes = 0;
     for (const flashmem::Page& page : program.pages) page_bytes += page.size_bytes;
-    export_struct(
-        {0, program.target.c_str(), program.weight_bytes, ours.min_budget_bytes(), ours.arena_bytes,
-         program.state_bytes, page_bytes, ours.resident_budget_bytes(), program.entries.size(),
-         program.kernels.size(), program.pages.size(), program.identity, program.reserved_bytes,
-         program.attachments.size(), program.chosen_pages()},
-        info);
+    export_struct({0, program.target.c_str(), program.weight_bytes, ours.min_budget_bytes,
+                   ours.stated_arena_bytes, program.state_bytes, page_bytes,
+                   ours.resident_budget_bytes, program.entries.size(), program.kernels.size(),
+                   program.pages.size(), program.identity, program.reserved_bytes,
+                   program.attachments.size(), program.chosen_pages(), program.apis()},
+                  info);
   });
 }
 

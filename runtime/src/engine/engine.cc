@@ -5,29 +5,9 @@
 #include <cinttypes>
 
 #include "engine/kernel_cache.h"
-#include "engine/kernels.h"
 
 namespace flashmem {
 namespace {
-
-// A load sets aside this much for cached kernel binaries, and this multiple of the encoded program
-// for decoding it, if the budget has them.
-constexpr uint64_t kBinaryScratchBytes = 4 << 20;
-constexpr uint64_t kDecodingFactor = 16;
-
-size_t choose_readers(const flashmem_engine_options& options) {
-  // Readers mostly wait for the flash, so even two cores keep four busy.
-  const size_t by_cores = std::max(4U, std::thread::hardware_concurrency());
-  return std::min<size_t>(options.readers != 0 ? options.readers : by_cores, kMaxReaders);
-}
-
-Window choose_window(const flashmem_engine_options& options, const flashmem_device_info& device) {
-  const uint64_t flops = device.type == FLASHMEM_DEVICE_GPU ? 32'000'000'000 : 500'000'000;
-  const uint64_t launches = options.max_queued_launches;
-  return {launches != 0 ? launches : 128,
-          options.max_queued_flops != 0 ? std::min(options.max_queued_flops, kNoBudget) : flops,
-          launches != 0 ? launches : 1024};
-}
 
 uint64_t as_limit(uint64_t budget_bytes) {
   return budget_bytes == 0 ? kNoBudget : std::min(budget_bytes, kNoBudget);
@@ -52,25 +32,21 @@ void throw_outcome(const Run& run) {
 
 }  // namespace
 
-Engine::Machine::Machine(Engine& engine, const flashmem_engine_options& options)
-    : device(choose_device(options.device_type, options.device_index).open()),
-      route(*device, options.upload_route),
-      streamer(*device, route, engine.ledger_, engine.mutex_, engine.progress_,
-               choose_readers(options), options.read_bytes_per_second),
-      pager(*device, engine.ledger_, streamer, engine.models_),
-      executor(*device, pager, streamer, engine.runs_, engine.progress_,
-               choose_window(options, device->info())) {}
-
 Engine::Engine(const flashmem_engine_options& options)
-    : cache_dir_(kernel_cache_dir(options.cache_dir)) {
-  const Clock::time_point start = Clock::now();
-  // A budget below this is refused by the first load, which knows the smallest that works.
+    : options_(options), cache_dir_(kernel_cache_dir(options.cache_dir)) {
   ledger_.set_budget(as_limit(options.budget_bytes));
-  own_charge_ = Charge(ledger_, std::min(kEngineBytes, ledger_.budget_bytes()));
-  machine_ = std::make_unique<Machine>(*this, options);
-  runs_.open(machine_->pager, machine_->executor);
-  device_info_ = machine_->device->info();
-  stats_.context_ms = ms_since(start);
+  open_first_machine();
+}
+
+// A budget below them is refused by the first load, which knows the smallest that works.
+void Engine::charge_own_bytes() {
+  own_charge_ = Charge();
+  own_charge_ = Charge(ledger_, std::min(own_bytes(), ledger_.free_bytes()));
+}
+
+flashmem_device_info Engine::device_info() {
+  const Lock lock(mutex_);
+  return device_info_;
 }
 
 Engine::~Engine() { close(); }
@@ -99,8 +75,8 @@ void Engine::close() noexcept {
   if (runs_.running()) runs_.stop(*runs_.running(), FLASHMEM_CLOSED);
   const Turn turn(runs_, lock);
   while (!models_.empty()) unload(lock, *models_.back());
-  stats_.bytes_read = machine_->streamer.bytes_read();
-  stats_.bytes_mapped = machine_->streamer.bytes_mapped();
+  stats_.bytes_read += machine_->streamer.bytes_read();
+  stats_.bytes_mapped += machine_->streamer.bytes_mapped();
   std::unique_ptr<Machine> machine = std::move(machine_);
   runs_.close(lock);
   const Unlocked unlocked(lock);
@@ -135,18 +111,20 @@ void Engine::close_deferred(Lock& lock, const Run& run) {
   }
 }
 
-void Engine::unload(Lock& lock, Model& model) {
+std::unique_ptr<Source> Engine::unload(Lock& lock, Model& model) {
   model.closed = true;
   runs_.forget(model);
   machine_->pager.forget(lock, model);
+  model.build.reset();
   model.functions = decltype(model.functions)();
   model.own_state = State();
   for (State& state : model.states) state = State();
-  model.source.reset();
+  std::unique_ptr<Source> source = std::move(model.source);
   model.charge = Charge();
   models_.erase(std::find_if(models_.begin(), models_.end(),
                              [&](const auto& other) { return other.get() == &model; }));
   if (models_.empty()) machine_->pager.make_room(lock, kNoBudget);
+  return source;
 }
 
 void Engine::require_open(const Model* model) const {
@@ -157,7 +135,7 @@ void Engine::require_open(const Model* model) const {
 }
 
 uint64_t Engine::fixed_bytes() const {
-  uint64_t total_bytes = kEngineBytes;
+  uint64_t total_bytes = own_bytes();
   for (const auto& model : models_) total_bytes += model->charge.size_bytes();
   return total_bytes;
 }
@@ -192,8 +170,10 @@ void Engine::require_budget(uint64_t budget_bytes, const Package* added) const {
       largest = &model->package;
     }
   }
-  const uint64_t needed_bytes = fixed_bytes() + (added ? added->fixed_bytes() : 0) +
-                                (largest ? largest->min_working_bytes() : 0);
+  // What a package states holds on every device, so that a budget that works on one is a fair test.
+  const uint64_t needed_bytes = std::max(fixed_bytes() + (added ? added->fixed_bytes() : 0) +
+                                             (largest ? largest->min_working_bytes() : 0),
+                                         largest ? largest->min_budget_bytes : 0);
   if (budget_bytes >= needed_bytes) return;
   if (!largest) {
     fail(FLASHMEM_BUDGET_TOO_SMALL, "budget %s is too small for an engine; give at least %s",
@@ -230,12 +210,13 @@ void Engine::set_budget(uint64_t budget_bytes) {
   Turn turn(runs_, lock);
   drain_to_fit(turn, limit_bytes, 0);
   const uint64_t old_bytes = ledger_.budget_bytes();
+  if (limit_bytes < old_bytes) settle_builds(lock);
+  if (machine_->device->share_blocks(limit_bytes == kNoBudget)) {
+    machine_->pager.make_room(lock, kNoBudget);
+  }
   if (limit_bytes < old_bytes) machine_->pager.make_room(lock, old_bytes - limit_bytes);
   ledger_.set_budget(limit_bytes);
-  if (own_charge_.size_bytes() < kEngineBytes) {
-    own_charge_ = Charge();
-    own_charge_ = Charge(ledger_, kEngineBytes);
-  }
+  if (own_charge_.size_bytes() < own_bytes()) charge_own_bytes();
   turn.give_up();
   if (limit_bytes < old_bytes) return_free_heap(lock);
 }
@@ -249,74 +230,6 @@ void Engine::trim() {
   machine_->pager.make_room(lock, kNoBudget);
   turn.give_up();
   return_free_heap(lock);
-}
-
-// As much of `wanted_bytes` as evicting can free.
-Charge Engine::set_aside(Lock& lock, uint64_t wanted_bytes) {
-  machine_->pager.make_room(lock, wanted_bytes);
-  return {ledger_, std::min(wanted_bytes, ledger_.free_bytes()), 0};
-}
-
-std::shared_ptr<Model> Engine::load(const flashmem_source& where) {
-  refuse_inside_run();
-  const Clock::time_point start = Clock::now();
-  std::unique_ptr<Source> source = Source::open(where);
-  const Header header = read_header(*source);
-  const uint64_t decoding_bytes = kBinaryScratchBytes + kDecodingFactor * header.program_bytes;
-  const uint64_t building_bytes = kBinaryScratchBytes + header.program_bytes;
-
-  const std::lock_guard resizing(resize_mutex_);
-  Lock lock(mutex_);
-  require_open(nullptr);
-  const uint64_t budget_bytes = ledger_.budget_bytes();
-  Pager& pager = machine_->pager;
-  Device& device = *machine_->device;
-  Turn turn(runs_, lock);
-  drain_to_fit(turn, budget_bytes, decoding_bytes);
-  Charge scratch = set_aside(lock, decoding_bytes);
-
-  std::string program_bytes;
-  std::shared_ptr<Model> model;
-  {
-    const Unlocked unlocked(lock);
-    program_bytes = read_program_bytes(*source, header);
-    model = std::make_shared<Model>(program_bytes, header, std::move(source));
-  }
-  const Package& package = model->package;
-  require_budget(budget_bytes, &package);
-  check_limits(package, device, machine_->route);
-  scratch.use(package.bookkeeping_bytes + program_bytes.size());
-  drain_to_fit(turn, budget_bytes, package.fixed_bytes() + building_bytes);
-
-  scratch = Charge();
-  pager.make_room(lock, package.fixed_bytes() + building_bytes);
-  model->charge = Charge(ledger_, package.fixed_bytes());
-  scratch = set_aside(lock, building_bytes);
-  scratch.use(program_bytes.size());
-  model->allotment.plan_streaming(kNoBudget, machine_->streamer.readers());
-  model->comfortable_bytes = model->allotment.total_bytes();
-  const bool others_can_run = pager.room_bytes() >= min_working_bytes();
-  models_.push_back(model);
-  try {
-    allocate(*model, model->own_state);
-    // The first reads overlap the kernels' build.
-    if (models_.size() == 1 && pager.plan_first(lock, *model, scratch.size_bytes())) {
-      pager.warm(*model, package.program.entries.front());
-    }
-    if (others_can_run) turn.give_up();
-    const Unlocked unlocked(lock);
-    Kernels kernels = build_kernels(package, program_bytes, device, cache_dir_, scratch);
-    model->functions = std::move(kernels.functions);
-    model->stats.kernels_compiled = kernels.compiled;
-    std::string().swap(program_bytes);
-    scratch = Charge();
-  } catch (...) {
-    turn.take();
-    unload(lock, *model);
-    throw;
-  }
-  model->stats.load_ms = ms_since(start);
-  return model;
 }
 
 void Engine::set_pipeline(std::vector<Model*> models) {
@@ -415,8 +328,8 @@ flashmem_engine_stats Engine::stats() {
   stats.peak_bytes = totals.peak_bytes;
   stats.models = models_.size();
   if (machine_) {
-    stats.bytes_read = machine_->streamer.bytes_read();
-    stats.bytes_mapped = machine_->streamer.bytes_mapped();
+    stats.bytes_read += machine_->streamer.bytes_read();
+    stats.bytes_mapped += machine_->streamer.bytes_mapped();
   }
   return stats;
 }

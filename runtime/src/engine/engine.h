@@ -12,12 +12,13 @@ class Engine {
   ~Engine();
 
   void close() noexcept;
-  const flashmem_device_info& device_info() const { return device_info_; }
+  flashmem_device_info device_info();
   flashmem_engine_stats stats();
   void set_budget(uint64_t budget_bytes);
   void trim();
   void set_pipeline(std::vector<Model*> models);
 
+  // This is in loading.cc, with the choice of an API.
   std::shared_ptr<Model> load(const flashmem_source& where);
   void close(Model& model) noexcept;
   flashmem_model_stats stats(const Model& model);
@@ -51,7 +52,7 @@ class Engine {
 
   // Everything that touches the device, so that closing can free it while handles live on.
   struct Machine {
-    Machine(Engine& engine, const flashmem_engine_options& options);
+    Machine(Engine& engine, std::unique_ptr<Device> opened);
     std::unique_ptr<Device> device;
     Route route;
     Streamer streamer;
@@ -59,15 +60,30 @@ class Engine {
     Executor executor;
   };
 
+  // A package that is being loaded.
+  struct Loading;
+
+  void open_first_machine();
+  std::unique_ptr<Machine> open_machine(uint64_t api, uint32_t device_type);
+  void use_machine(Lock& lock, std::unique_ptr<Machine> machine, const char* reason);
+  bool may_change_api() const { return options_.api == FLASHMEM_API_AUTO && models_.empty(); }
+  void change_api(Lock& lock, const char* reason);
+  std::shared_ptr<Model> load_here(Lock& lock, Turn& turn, Loading& loading);
+  void build_kernels(Lock& lock, Turn& turn, Model& model, Loading& loading, Charge scratch);
+  void settle_builds(Lock& lock);
+  void charge_own_bytes();
+
   void refuse_inside_run();
   void require_open(const Model* model) const;
+  uint64_t own_bytes() const { return kEngineBytes + machine_->device->own_bytes(); }
   uint64_t fixed_bytes() const;
   uint64_t min_working_bytes() const;
   void require_budget(uint64_t budget_bytes, const Package* added) const;
   void drain_to_fit(Turn& turn, uint64_t budget_bytes, uint64_t extra_bytes);
   Charge set_aside(Lock& lock, uint64_t wanted_bytes);
   void close_deferred(Lock& lock, const Run& run);
-  void unload(Lock& lock, Model& model);
+  // Returns its source.
+  std::unique_ptr<Source> unload(Lock& lock, Model& model);
 
   void grow(Lock& lock, Turn& turn, Model& model, size_t states, uint64_t caller_bytes,
             const char* what);
@@ -78,8 +94,8 @@ class Engine {
   State* state_for_run(Lock& lock, Model& model, State* named);
   void free_released_states(Model& model) noexcept;
 
+  const flashmem_engine_options options_;
   const std::string cache_dir_;
-  flashmem_device_info device_info_{};
   Ledger ledger_;
   Charge own_charge_;
 
@@ -89,6 +105,7 @@ class Engine {
   Models models_;
   RunQueue runs_{mutex_, progress_, models_};
   bool closed_ = false;
+  flashmem_device_info device_info_{};
   flashmem_engine_stats stats_{};  // What outlives the machine.
   std::unique_ptr<Machine> machine_;
 };

@@ -7,8 +7,9 @@ namespace {
 
 // What OpenCL assures a kernel, in 32-bit parameters.
 constexpr size_t kUsualParameters = 256;
-// Some drivers start nothing until a flush.
-constexpr size_t kLaunchesPerFlush = 16;
+constexpr size_t kFirstFlush = 15;
+// How often a run that waits for a kernel looks for pages to read meanwhile.
+constexpr std::chrono::milliseconds kBuildPollPeriod{5};
 
 // Has a queue time its commands for a scope.
 class Timing {
@@ -90,9 +91,6 @@ void Executor::leave(Lock& lock, const Cursor& cursor, bool drained) {
 
 bool Executor::walk(Lock& lock, Cursor& cursor) {
   Run& run = cursor.run;
-  const std::vector<Step>& steps = cursor.entry.steps;
-  const auto is_choice = [](const Step& step) { return step.kind == StepKind::kChoose; };
-  cursor.choices_end = steps.rend() - std::find_if(steps.rbegin(), steps.rend(), is_choice);
   begin_stretch(cursor, 0);
   if (!std::exchange(run.inputs_copied, true)) {
     cursor.values.start(run.options);
@@ -115,7 +113,9 @@ bool Executor::take_step(Lock& lock, Cursor& cursor) {
   switch (step.kind) {
     case StepKind::kLaunches:
       while (run.next_launch < step.first_launch + step.count) {
-        if (!may_continue(lock, cursor) || !await_arrivals(lock, cursor)) return false;
+        if (!may_continue(lock, cursor) || !await_kernels(lock, cursor, 1) ||
+            !await_arrivals(lock, cursor))
+          return false;
         launch(lock, cursor);
       }
       break;
@@ -126,7 +126,8 @@ bool Executor::take_step(Lock& lock, Cursor& cursor) {
       read_back_or_put_off(lock, cursor);
       break;
     case StepKind::kChoose:
-      if (!choose(lock, cursor, step)) return false;
+      run.next_launch = step.first_launch;
+      if (!await_kernels(lock, cursor, step.count) || !choose(lock, cursor, step)) return false;
       break;
     case StepKind::kAssign:
       cursor.values.assign(step.subject, cursor.values.term(step.term));
@@ -233,13 +234,28 @@ void Executor::acquire_ahead(Cursor& cursor, uint64_t last_launch) {
 // Not before the last stretch: until then, the free room and idle slots may still be this run's.
 void Executor::warm_successor(Cursor& cursor, bool slots_freed) {
   if (!cursor.stretch.is_last || !cursor.stretch.all_acquired) return;
-  if (cursor.run.next_step < cursor.choices_end) return;
+  if (cursor.entry.step(cursor.run.next_step).precedes_choice) return;
   const auto [model, entry] = scheduler_.successor(cursor.run);
   if (!model || (model == cursor.warmed && !slots_freed)) return;
   if (std::exchange(cursor.warmed, model) != model) {
     cursor.can_warm = pager_.plan_ahead(*model, cursor.run.arena->size_bytes());
   }
   if (cursor.can_warm) pager_.warm(*model, model->package.program.entries[entry]);
+}
+
+// For the kernels of the next `count` launches.
+bool Executor::await_kernels(Lock& lock, Cursor& cursor, size_t count) {
+  std::shared_ptr<Build>& build = cursor.model.build;
+  if (!build) return true;
+  for (size_t next = cursor.run.next_launch; next < cursor.run.next_launch + count;) {
+    if (!may_continue(lock, cursor)) return false;
+    acquire_ahead(cursor);
+    const Unlocked unlocked(lock);
+    queue_.flush();
+    if (build->await(cursor.entry.launches[next].kernel, kBuildPollPeriod)) ++next;
+  }
+  if (build->has_succeeded()) build.reset();
+  return true;
 }
 
 // Waits until every page that the next launch begins to visit has all its uploads queued.
@@ -344,7 +360,12 @@ uint64_t Executor::launch(Lock& lock, Cursor& cursor, bool must_signal) {
     const bool is_awaited = admits_pages || is_checkpoint || must_signal;
     done = queue_.dispatch(dispatch_, cursor.uploads, is_awaited || run.trace);
     if (run.trace) run.trace->add(FLASHMEM_SPAN_LAUNCH, number, 0, queue_, done);
-    if (cursor.launches++ % kLaunchesPerFlush == 0 || is_awaited) queue_.flush();
+    if (cursor.launches++ == cursor.next_flush || is_awaited) {
+      queue_.flush();
+      // The first flushes come sooner, since the device has nothing else to do.
+      cursor.next_flush = cursor.launches - 1 +
+                          std::min(kFirstFlush + cursor.launches, device_.launches_per_flush());
+    }
   }
   ++run.next_launch;
   cursor.has_launched = true;

@@ -66,11 +66,11 @@ class Executor {
     bool can_warm = false;
     uint64_t uploads = 0;          // The transfer queue's value that the next launch waits for.
     size_t launches = 0;           // In this turn.
+    size_t next_flush = 0;         // After this one of them.
     bool has_launched = false;     // Since the last jump backwards.
     uint64_t queued_launches = 0;  // These two count from the last checkpoint.
     uint64_t queued_flops = 0;
     uint64_t checkpoint = 0;
-    size_t choices_end = 0;                // The step after the entry's last choice.
     std::array<Slot*, kMaxLanes> lanes{};  // For the launches of a choice.
   };
 
@@ -85,6 +85,7 @@ class Executor {
   // `last_launch` is the value of the launch just queued, if it signals.
   void acquire_ahead(Cursor& cursor, uint64_t last_launch = 0);
   void warm_successor(Cursor& cursor, bool slots_freed);
+  bool await_kernels(Lock& lock, Cursor& cursor, size_t count);
   bool await_arrivals(Lock& lock, Cursor& cursor);
   // Waits until `is_ready()`, which may start reads. False if the run must yield or stop.
   template <typename Condition>

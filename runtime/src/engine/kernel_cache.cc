@@ -104,8 +104,9 @@ KernelCache::KernelCache(Device& device, const std::string& dir, std::string_vie
   }
 }
 
-uint64_t KernelCache::key(std::string_view source) const {
-  return checksum(source.data(), source.size(), seed_);
+uint64_t KernelCache::key(const KernelCode& kernel) const {
+  const uint64_t seed = checksum(kernel.is_arena.data(), kernel.is_arena.size(), seed_);
+  return checksum(kernel.code.data(), kernel.code.size(), seed);
 }
 
 std::string KernelCache::path(uint64_t number, const char* suffix) const {
@@ -154,7 +155,7 @@ void KernelCache::store(const Binary& binary, const std::vector<uint64_t>& keys)
     make_folders(dir_);
     NewFile file(dir_, size_bytes);
     if (!file.data()) return;
-    binary.copy_to(file.data());
+    binary.copy_to(file.data(), size_bytes);
     const uint64_t binary_checksum = checksum(file.data(), size_bytes);
     if (!file.publish(path(binary_checksum, "binary"))) return;
     for (const uint64_t key : keys) {

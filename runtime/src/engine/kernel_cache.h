@@ -23,7 +23,7 @@ class KernelCache {
   KernelCache(Device& device, const std::string& dir, std::string_view prelude, Charge& scratch,
               uint64_t held_bytes);
 
-  uint64_t key(std::string_view source) const;
+  uint64_t key(const KernelCode& kernel) const;
   // The checksum of a binary with this kernel in it.
   std::optional<uint64_t> find(uint64_t key) const;
   // Null if the binary is missing or unusable.

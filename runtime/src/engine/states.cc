@@ -25,6 +25,7 @@ void Engine::grow(Lock& lock, Turn& turn, Model& model, size_t states, uint64_t 
          SizeText(extra_bytes()).c_str(), needed_bytes, SizeText(needed_bytes, true).c_str(),
          model.states.empty() ? "" : ", or close a conversation or other state");
   };
+  if (extra_bytes() != 0) settle_builds(lock);
   for (uint64_t provided_bytes = 0; provided_bytes < extra_bytes();) {
     require_room();
     provided_bytes = extra_bytes();
@@ -86,7 +87,7 @@ void Engine::allocate(const Model& model, State& state) {
   State fresh;
   fresh.buffers.reserve(parts.size());
   for (const uint64_t size_bytes : parts) {
-    fresh.buffers.push_back(machine_->device->make_buffer(size_bytes, Use::kReadWrite));
+    fresh.buffers.push_back(machine_->device->make(Extent::buffer(size_bytes), Use::kReadWrite));
   }
   zero(model, fresh);
   state = std::move(fresh);

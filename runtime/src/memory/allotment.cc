@@ -158,7 +158,7 @@ void Allotment::plan_caching(uint64_t room_bytes) {
 bool Allotment::try_keep(uint32_t page, uint64_t room_bytes) {
   const Page& record = program_.pages[page];
   Share& share = classes_[record.slot_class];
-  const uint64_t page_bytes = slot_cost(record.size_bytes);
+  const uint64_t page_bytes = needs_.kept_bytes[page];
   const Share after{share.slots, share.unkept_bytes - page_bytes};
   const uint64_t total_bytes =
       total_bytes_ + page_bytes + cost(record.slot_class, after) - cost(record.slot_class, share);

@@ -58,11 +58,12 @@ void ExpertCache::hold(Slot& slot, uint64_t needed_at) {
 
 void ExpertCache::add_slab(Model& model, uint32_t slot_class, uint64_t count) {
   const SlotClass& record = model.package.program.slot_classes[slot_class];
+  const uint64_t cost_bytes = model.package.needs.classes[slot_class].slot_bytes;
   auto& slots = model.cache_slots;
   const size_t first = slots.size();
   try {
     for (uint64_t i = 0; i < count; ++i)
-      slots.push_back(std::make_unique<Slot>(ledger_, record, false));
+      slots.push_back(std::make_unique<Slot>(ledger_, record, cost_bytes, false));
   } catch (...) {
     slots.resize(first);
     throw;

@@ -84,6 +84,11 @@ class Charge {
     size_bytes_ = used_bytes_ = size_bytes;
   }
 
+  void release_unused() {
+    const std::lock_guard lock(ledger_->mutex_);
+    ledger_->totals_.promised_bytes -= std::exchange(size_bytes_, used_bytes_) - used_bytes_;
+  }
+
   // Records how much of the share is allocated now. False, and no change, if that exceeds it.
   bool use(uint64_t used_bytes) {
     if (used_bytes > size_bytes_) return false;

@@ -26,8 +26,8 @@ enum class Whole : uint8_t { kNo, kArriving, kArrived };
 struct Slot {
   static constexpr uint32_t kNoClass = UINT32_MAX;
 
-  Slot(Ledger& ledger, const SlotClass& own_class, bool is_kept)
-      : charge(ledger, slot_cost(own_class.size_bytes)), slot_class(own_class), kept(is_kept) {}
+  Slot(Ledger& ledger, const SlotClass& own_class, uint64_t cost_bytes, bool is_kept)
+      : charge(ledger, cost_bytes), slot_class(own_class), kept(is_kept) {}
   uint64_t offset_bytes() const { return slab_place * slot_class.size_bytes; }
   bool loading() const { return queued || readers != 0; }
 
@@ -88,10 +88,20 @@ struct State {
   bool released = false;                         // From inside a run, so it is freed after that.
 };
 
+// A model's kernels, while some may have yet to be compiled. Safe from any thread.
+class Build : public Resource {
+ public:
+  // False if the kernel's function is not there in time. Throws the build's failure.
+  virtual bool await(size_t kernel, Clock::duration most) = 0;
+  // Blocks until the build has ended, well or badly, and holds none of the budget.
+  virtual void settle() noexcept = 0;
+  virtual bool has_succeeded() = 0;
+};
+
 struct Model {
-  Model(std::string_view program_bytes, const Header& header, std::unique_ptr<Source> from)
-      : package(program_bytes, header, from->name()),
-        source(std::move(from)),
+  Model(std::string_view program_bytes, const Header& header, const char* name,
+        const Footprint& footprint)
+      : package(program_bytes, header, name, &footprint),
         allotment(package.program, package.needs, package.program.plan),
         slots(package.program.pages.size()),
         kept_slots(package.program.first_chosen()),
@@ -125,6 +135,7 @@ struct Model {
   uint64_t comfortable_bytes = 0;  // Staging and slots beyond which streaming gains nothing.
 
   // Turn.
+  std::shared_ptr<Build> build;  // Null once every function is known to be there.
   Allotment allotment;
   std::vector<Slot*> slots;  // By page: where it is, or is arriving.
   std::vector<std::unique_ptr<Slot>> kept_slots;

@@ -26,18 +26,20 @@ uint64_t Pager::needed_at(uint32_t launch) const { return read_order(round_, lau
 // ---- Slots ----
 
 Slot& Pager::add_kept(Model& model, uint32_t page) {
-  const Page& record = model.package.program.pages[page];
-  SlotClass own = model.package.program.slot_classes[record.slot_class];
-  own.size_bytes = record.size_bytes;
-  model.kept_slots[page] = std::make_unique<Slot>(ledger_, own, true);
-  model.kept_bytes += slot_cost(own.size_bytes);
-  slot_bytes_ += slot_cost(own.size_bytes);
+  const Program& program = model.package.program;
+  const uint64_t cost_bytes = model.package.needs.kept_bytes[page];
+  model.kept_slots[page] =
+      std::make_unique<Slot>(ledger_, program.extent_of(program.pages[page]), cost_bytes, true);
+  model.kept_bytes += cost_bytes;
+  slot_bytes_ += cost_bytes;
   return *model.kept_slots[page];
 }
 
-Slot& Pager::add_streaming(const SlotClass& slot_class) {
-  Slot& slot = streaming_.emplace_back(ledger_, slot_class, false);
-  slot_bytes_ += slot.charge.size_bytes();
+Slot& Pager::add_streaming(const Package& package, uint32_t slot_class) {
+  const uint64_t cost_bytes = package.needs.classes[slot_class].slot_bytes;
+  Slot& slot =
+      streaming_.emplace_back(ledger_, package.program.slot_classes[slot_class], cost_bytes, false);
+  slot_bytes_ += cost_bytes;
   return slot;
 }
 
@@ -87,7 +89,7 @@ Slot* Pager::acquire(Model& model, uint32_t page, uint32_t first_launch) {
     if (model.allotment.keeps(page)) {
       slot = &add_kept(model, page);
     } else if (model.classes[slot_class].slots < model.allotment.slots(slot_class)) {
-      slot = &add_streaming(model.package.program.slot_classes[slot_class]);
+      slot = &add_streaming(model.package, slot_class);
       slot->serves = slot_class;
       ++model.classes[slot_class].slots;
     } else {
@@ -157,14 +159,13 @@ uint64_t Pager::choose_arena(const Model& model, uint64_t room_bytes) {
 Arena Pager::make_arena(const Package& package) const {
   Arena arena{Charge(ledger_, package.arena_bytes),
               package.buffer_bytes,
-              device_.make_buffer(package.buffer_bytes, Use::kReadWrite),
+              device_.make(Extent::buffer(package.buffer_bytes), Use::kReadWrite),
               package.program.scratch,
               {},
               std::vector<int64_t>(package.value_count)};
   arena.scratch.reserve(arena.scratch_classes.size());
   for (const SlotClass& image : arena.scratch_classes) {
-    arena.scratch.push_back(
-        device_.make_image(image.format, image.width_texels, image.rows(), Use::kReadWrite));
+    arena.scratch.push_back(device_.make(image, Use::kReadWrite));
   }
   return arena;
 }
@@ -327,6 +328,7 @@ bool Pager::plan_first(Lock& lock, Model& model, uint64_t returning_bytes) {
 
 void Pager::warm(Model& model, const Entry& entry) {
   const Program& program = model.package.program;
+  const Needs& needs = model.package.needs;
   const uint32_t horizon = model.resident ? 0 : entry.step(0).horizon;
   for (const Visit& visit : entry.visits) {
     if (visit.first_launch >= horizon) return;
@@ -337,7 +339,7 @@ void Pager::warm(Model& model, const Entry& entry) {
     const Page& page = program.pages[visit.page];
     const SlotClass& slot_class = program.slot_classes[page.slot_class];
     Slot* slot = nullptr;
-    if (model.allotment.keeps(visit.page) && ledger_.free_bytes() >= slot_cost(page.size_bytes)) {
+    if (model.allotment.keeps(visit.page) && ledger_.free_bytes() >= needs.kept_bytes[visit.page]) {
       slot = &add_kept(model, visit.page);
     } else {
       const uint64_t planned = model.allotment.slots(page.slot_class);
@@ -352,8 +354,8 @@ void Pager::warm(Model& model, const Entry& entry) {
           slot = &other;
         }
       }
-      if (suitable < planned && ledger_.free_bytes() >= slot_cost(slot_class.size_bytes)) {
-        slot = &add_streaming(slot_class);
+      if (suitable < planned && ledger_.free_bytes() >= needs.classes[page.slot_class].slot_bytes) {
+        slot = &add_streaming(model.package, page.slot_class);
       }
       if (!slot || warmed >= planned) return;
     }

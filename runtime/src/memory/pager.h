@@ -73,7 +73,7 @@ class Pager {
   void evict(Lock& lock, uint64_t size_bytes, const Model* spared);
 
   Slot& add_kept(Model& model, uint32_t page);
-  Slot& add_streaming(const SlotClass& slot_class);
+  Slot& add_streaming(const Package& package, uint32_t slot_class);
   void fill(Slot& slot, Model& model, uint32_t page, uint64_t needed_at);
   void vacate(Lock& lock, Slot& slot);
   void drop_kept(Lock& lock, Model& model, uint32_t page);

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "device/device.h"
-#include "package/program.h"
+#include "package/footprint.h"
 
 namespace flashmem {
 
@@ -33,13 +33,21 @@ class Route {
   }
 
   std::unique_ptr<Memory> make_slot(const SlotClass& slot_class) const {
-    const Use use = maps(slot_class) ? Use::kMapped : Use::kUploaded;
-    if (slot_class.format == Format::kBuffer)
-      return device_.make_buffer(slot_class.size_bytes, use);
-    return device_.make_image(slot_class.format, slot_class.width_texels, slot_class.rows(), use);
+    return device_.make(slot_class, use(slot_class));
+  }
+
+  Footprint footprint() const {
+    return {[this](const Extent& extent, bool is_slot) {
+              return device_.size_of(extent, is_slot ? use(extent) : Use::kReadWrite);
+            },
+            device_.own_bytes()};
   }
 
  private:
+  Use use(const SlotClass& slot_class) const {
+    return maps(slot_class) ? Use::kMapped : Use::kUploaded;
+  }
+
   // A driver may offer mapped images and still refuse a format, so this tries one row of each.
   bool maps_images() const {
     const auto width = static_cast<uint32_t>(device_.info().image_pitch_texels);
@@ -47,7 +55,7 @@ class Route {
     try {
       for (const Format format :
            {Format::kFloat32, Format::kFloat16, Format::kUnorm8, Format::kUint32}) {
-        device_.make_image(format, width, 1, Use::kMapped);
+        device_.make({format, width, row_bytes(format, width)}, Use::kMapped);
       }
     } catch (const Error&) {
       return false;

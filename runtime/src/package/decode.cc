@@ -20,7 +20,7 @@ constexpr uint64_t kMallocOverheadBytes = 32;
 constexpr std::string_view kProgramSection = "program";
 // The needed sections that only name a feature, and that this release has.
 constexpr std::string_view kFeatures[] = {"integer images", "state parts", "tables in pages",
-                                          "chosen pages"};
+                                          "chosen pages", "Vulkan alone"};
 // Version 1 has no field for half arithmetic. Its prelude has this.
 constexpr std::string_view kHalfPragma = "#pragma OPENCL EXTENSION cl_khr_fp16";
 
@@ -175,10 +175,13 @@ class Decoder : private FieldReader {
     return list(least_item_bytes, [&] { return record(read); });
   }
 
+  Kernel::Span span() {
+    const size_t size = view().size();
+    return {static_cast<uint32_t>(at() - size), static_cast<uint32_t>(size)};
+  }
+
   Kernel kernel() {
-    std::string name = text();
-    const size_t source_bytes = view().size();
-    return Kernel{std::move(name), at() - source_bytes, source_bytes, index(), size()};
+    return Kernel{text(), span(), index(), size(), version() == 1 ? Kernel::Span{} : span()};
   }
 
   Page page() {
@@ -327,9 +330,12 @@ class Decoder : private FieldReader {
                    entry.launches.size());
     }
     uint32_t horizon = Step::kNoJump;
+    bool has_choice = false;
     for (auto step = entry.steps.rbegin(); step != entry.steps.rend(); ++step) {
       if (step->kind == StepKind::kJump) horizon = step->first_launch;
       step->horizon = horizon;
+      has_choice |= step->kind == StepKind::kChoose;
+      step->precedes_choice = has_choice;
     }
   }
 

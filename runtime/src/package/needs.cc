@@ -40,7 +40,11 @@ uint64_t count_pieces(const Program& program, const Entry& entry) {
 
 }  // namespace
 
-Needs::Needs(const Program& program) : classes(program.slot_classes.size()) {
+Needs::Needs(const Program& program, const Footprint& footprint)
+    : classes(program.slot_classes.size()), kept_bytes(program.first_chosen()) {
+  const auto cost = [&](const SlotClass& extent) {
+    return footprint.size_of(extent, true) + kSlotRecordBytes;
+  };
   std::vector<uint64_t> present(classes.size());
   for (const Entry& entry : program.entries) {
     count_overlaps(program, entry, classes, present);
@@ -56,7 +60,8 @@ Needs::Needs(const Program& program) : classes(program.slot_classes.size()) {
   for (size_t number = 0; number < program.pages.size(); ++number) {
     const Page& page = program.pages[number];
     if (number < program.first_chosen()) {
-      classes[page.slot_class].page_bytes += slot_cost(page.size_bytes);
+      kept_bytes[number] = cost(program.extent_of(page));
+      classes[page.slot_class].page_bytes += kept_bytes[number];
     } else {
       ++classes[page.slot_class].chosen_pages;
       pieces += page.checksums.size();
@@ -64,7 +69,7 @@ Needs::Needs(const Program& program) : classes(program.slot_classes.size()) {
   }
   for (size_t i = 0; i < classes.size(); ++i) {
     ClassNeeds& needs = classes[i];
-    needs.slot_bytes = slot_cost(program.slot_classes[i].size_bytes);
+    needs.slot_bytes = cost(program.slot_classes[i]);
     min_slot_bytes += std::min(needs.min_slots * needs.slot_bytes, needs.page_bytes);
     all_page_bytes += needs.page_bytes;
     min_slot_bytes += needs.chosen_pages != 0 ? needs.slot_bytes : 0;

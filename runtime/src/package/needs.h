@@ -1,7 +1,7 @@
 // What a program's pages need of a budget, to stream and to stay.
 #pragma once
 
-#include "package/program.h"
+#include "package/footprint.h"
 
 namespace flashmem {
 
@@ -11,8 +11,6 @@ constexpr uint64_t kSlotRecordBytes = 256;
 constexpr uint64_t kStagedOutputBytes = 1 << 20;
 // Table rows that one reader fetches at a time, if staging holds that many.
 constexpr uint64_t kRowsPerPiece = 16;
-
-constexpr uint64_t slot_cost(uint64_t size_bytes) { return size_bytes + kSlotRecordBytes; }
 
 struct ClassNeeds {
   uint64_t min_slots = 0;   // The most pages in overlapping visits.
@@ -24,13 +22,14 @@ struct ClassNeeds {
 
 struct Needs {
   // The program has passed verify_paging.
-  explicit Needs(const Program& program);
+  Needs(const Program& program, const Footprint& footprint);
 
   // The least that a run needs beside its arena.
   uint64_t min_stream_bytes() const { return staging_bytes + min_slot_bytes; }
 
   std::vector<ClassNeeds> classes;
-  uint64_t staging_bytes = 0;  // One staging chunk, with room to align a direct read.
+  std::vector<uint64_t> kept_bytes;  // The cost of keeping each visited page.
+  uint64_t staging_bytes = 0;        // One staging chunk, with room to align a direct read.
   uint64_t min_slot_bytes = 0;
   uint64_t all_page_bytes = 0;    // Of the pages that are visited.
   uint64_t all_chosen_bytes = 0;  // Of a slot for each of the others.

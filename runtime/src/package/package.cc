@@ -13,6 +13,7 @@ namespace {
 constexpr uint64_t kModelBytes = 16 << 10;  // Includes two copies of the longest path.
 constexpr uint64_t kBytesPerPage = 32;
 constexpr uint64_t kBytesPerKernel = 128;
+constexpr uint64_t kBytesPerShader = 384;
 constexpr uint64_t kBytesPerClass = 128;
 
 Program decode_and_verify(std::string_view bytes, const Header& header, const char* name) {
@@ -29,10 +30,11 @@ void for_each_tensor(const Entry& entry, Visitor visit) {
 
 }  // namespace
 
-Package::Package(std::string_view program_bytes, const Header& header, const char* source_name)
+Package::Package(std::string_view program_bytes, const Header& header, const char* source_name,
+                 const Footprint* real)
     : name(source_name),
       program(decode_and_verify(program_bytes, header, source_name)),
-      needs(program),
+      needs(program, Footprint::stated(program)),
       load_bytes(program_bytes.size()) {
   bookkeeping_bytes = kModelBytes + program.heap_bytes + program.pages.size() * kBytesPerPage +
                       program.kernels.size() * kBytesPerKernel +
@@ -58,8 +60,29 @@ Package::Package(std::string_view program_bytes, const Header& header, const cha
   describe_tensors();
   describe_min_tensors();
 
-  arena_bytes = buffer_bytes + value_count * sizeof(int64_t);
-  for (const SlotClass& image : program.scratch) arena_bytes += slot_cost(image.size_bytes);
+  const bool has_shaders = program.apis() & FLASHMEM_API_VULKAN;
+  if (has_shaders) bookkeeping_bytes += program.kernels.size() * kBytesPerShader;
+  const Footprint stated = Footprint::stated(program);
+  weigh(stated);
+  const uint64_t held_bytes = kEngineBytes + stated.device_bytes + fixed_bytes();
+  min_budget_bytes = held_bytes + min_working_bytes();
+  resident_budget_bytes = held_bytes + std::max(resident_run_bytes(), load_bytes);
+  stated_arena_bytes = arena_bytes;
+  if (!real || !has_shaders) return;
+  needs = Needs(program, *real);
+  weigh(*real);
+}
+
+void Package::weigh(const Footprint& footprint) {
+  arena_bytes =
+      footprint.size_of(Extent::buffer(buffer_bytes), false) + value_count * sizeof(int64_t);
+  for (const SlotClass& image : program.scratch) {
+    arena_bytes += footprint.size_of(image, false) + kSlotRecordBytes;
+  }
+  state_bytes = 0;
+  for (const uint64_t part : program.state_parts) {
+    state_bytes += footprint.size_of(Extent::buffer(part), false);
+  }
 }
 
 void Package::describe_tensors() {
@@ -131,14 +154,12 @@ void Package::read_attachment(const Source& source, size_t index, void* to,
 }
 
 // A plan buys its staging before it keeps a page.
-uint64_t Package::resident_budget_bytes() const {
+uint64_t Package::resident_run_bytes() const {
   const std::vector<uint32_t>& steps = program.plan.stream_order;
   const auto extra =
       program.plan.planned ? std::count(steps.begin(), steps.end(), kStagingStep) : 0;
   const uint64_t chunks = std::min(static_cast<uint64_t>(extra) + 1, kMaxStagingChunks);
-  const uint64_t run_bytes =
-      arena_bytes + chunks * needs.staging_bytes + needs.all_page_bytes + needs.all_chosen_bytes;
-  return kEngineBytes + fixed_bytes() + std::max(run_bytes, load_bytes);
+  return arena_bytes + chunks * needs.staging_bytes + needs.all_page_bytes + needs.all_chosen_bytes;
 }
 
 }  // namespace flashmem

@@ -14,24 +14,21 @@ namespace flashmem {
 constexpr uint64_t kEngineBytes = 256 << 10;
 
 struct Package {
-  Package(std::string_view program_bytes, const Header& header, const char* source_name);
+  // Its costs are a device's, if `real` is given, and otherwise those that it states.
+  Package(std::string_view program_bytes, const Header& header, const char* source_name,
+          const Footprint* real = nullptr);
   Package(const Package&) = delete;
   Package& operator=(const Package&) = delete;
 
   // Held from load to close.
-  uint64_t fixed_bytes() const {
-    return bookkeeping_bytes + program.state_bytes + program.reserved_bytes;
-  }
+  uint64_t fixed_bytes() const { return bookkeeping_bytes + state_bytes + program.reserved_bytes; }
   // What each state after the first adds.
   uint64_t further_state_bytes() const {
-    return program.state_bytes + program.state_parts.size() * kSlotRecordBytes;
+    return state_bytes + program.state_parts.size() * kSlotRecordBytes;
   }
   uint64_t min_run_bytes() const { return arena_bytes + needs.min_stream_bytes(); }
   // The program's bytes are gone before the first run, so the two share their room.
   uint64_t min_working_bytes() const { return std::max(min_run_bytes(), load_bytes); }
-  uint64_t min_budget_bytes() const { return kEngineBytes + fixed_bytes() + min_working_bytes(); }
-  // The smallest budget that keeps every page, with any number of readers.
-  uint64_t resident_budget_bytes() const;
 
   // These fail if there is no such attachment. `source` is the package's own.
   const Attachment& attachment(size_t index) const;
@@ -50,6 +47,12 @@ struct Package {
   Needs needs;
   uint64_t bookkeeping_bytes = 0;  // This object, and a Model made from it.
   uint64_t load_bytes = 0;
+  // These three are as stated, on any device. The second keeps every page, with any number of
+  // readers.
+  uint64_t min_budget_bytes = 0;
+  uint64_t resident_budget_bytes = 0;
+  uint64_t stated_arena_bytes = 0;
+  uint64_t state_bytes = 0;
   uint64_t arena_bytes = 0;    // The largest entry's, the scratch images and a run's values.
   uint64_t buffer_bytes = 16;  // The part of that which is the arena's buffer. Never empty.
   size_t value_count = 0;      // The most variables and terms of any entry.
@@ -60,6 +63,8 @@ struct Package {
   mutable std::vector<Range> forecast;  // Guarded by forecast_mutex.
 
  private:
+  void weigh(const Footprint& footprint);
+  uint64_t resident_run_bytes() const;
   void describe_tensors();
   void describe_min_tensors();
 

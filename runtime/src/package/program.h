@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/format.h"
+#include "flashmem.h"
 
 namespace flashmem {
 
@@ -43,26 +44,24 @@ enum class Operation : uint8_t {
 enum class StepKind : uint8_t { kLaunches, kLookUp, kReadBack, kAssign, kJump, kRequire, kChoose };
 
 struct Kernel {
+  // Of the program's bytes, which are freed after the build.
+  struct Span {
+    uint32_t offset;
+    uint32_t size;
+  };
+
+  uint32_t apis() const {
+    return (source.size ? FLASHMEM_API_OPENCL : 0) | (shader.size ? FLASHMEM_API_VULKAN : 0);
+  }
+
   std::string name;
-  uint64_t source_offset;  // Into the program's bytes, which are freed after the build.
-  uint64_t source_bytes;
+  Span source;  // OpenCL C, or empty.
   uint32_t group_size;
   uint64_t local_bytes;
+  Span shader;  // SPIR-V, or empty.
 };
 
-// The format and size of a slot.
-struct SlotClass {
-  Format format;
-  uint32_t width_texels;
-  uint64_t size_bytes;
-
-  uint64_t row_bytes() const { return flashmem::row_bytes(format, width_texels); }
-  uint64_t rows() const { return size_bytes / row_bytes(); }
-  bool operator==(const SlotClass& other) const {
-    return format == other.format && width_texels == other.width_texels &&
-           size_bytes == other.size_bytes;
-  }
-};
+using SlotClass = Extent;
 
 struct Page {
   uint32_t slot_class;
@@ -179,6 +178,7 @@ struct Step {
   uint32_t whole_members = 0;  // How many they take of a whole set, with no counts. 0: they cannot.
   uint32_t first_launch = 0;   // How many launches the steps before it hold.
   uint32_t horizon = kNoJump;  // The same count for the next jump, which may be this step.
+  bool precedes_choice = false;  // It is a choice, or one comes later.
 };
 
 struct Entry {
@@ -230,6 +230,28 @@ struct Program {
   // The pages from this one on are in sets, and those before it are visited.
   size_t first_chosen() const { return sets.empty() ? pages.size() : sets[0].first_page; }
   size_t chosen_pages() const { return pages.size() - first_chosen(); }
+
+  // Of a slot that holds this page and no other.
+  Extent extent_of(const Page& page) const {
+    Extent own = slot_classes[page.slot_class];
+    own.size_bytes = page.size_bytes;
+    return own;
+  }
+
+  // The flashmem_api values that it runs on, together. With no kernels, that is OpenCL's.
+  uint32_t apis() const {
+    return kernels.empty() ? uint32_t{FLASHMEM_API_OPENCL} : kernels[0].apis();
+  }
+
+  // Calls `visit` with each launch of a kernel, and its arguments.
+  template <typename Visitor>
+  void for_each_launch(size_t kernel, Visitor visit) const {
+    for (const Entry& entry : entries) {
+      for (const Launch& launch : entry.launches) {
+        if (launch.kernel == kernel) visit(launch, entry.arguments.data() + launch.first_argument);
+      }
+    }
+  }
 
   std::string target;
   uint64_t weight_bytes;

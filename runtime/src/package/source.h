@@ -7,16 +7,13 @@
 #include <utility>
 
 #include "base/file.h"
+#include "base/format.h"
 #include "flashmem.h"
 
 namespace flashmem {
 
 // Direct reads need their address, offset and length to be multiples of this.
 constexpr uint64_t kBlockBytes = 4096;
-
-constexpr uint64_t round_up(uint64_t value, uint64_t step) {
-  return (value + step - 1) / step * step;
-}
 
 class Source {
  public:

@@ -122,7 +122,8 @@ class Verifier {
     std::vector<std::string_view> names;
     names.reserve(program_.kernels.size());
     for (const Kernel& kernel : program_.kernels) {
-      require(!kernel.name.empty() && kernel.source_bytes != 0 && kernel.group_size != 0,
+      require(!kernel.name.empty() && kernel.apis() != 0 && kernel.apis() == program_.apis() &&
+                  kernel.group_size != 0,
               "a name, source or group size is missing from kernel", names.size());
       names.emplace_back(kernel.name);
     }

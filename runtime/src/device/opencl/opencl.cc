@@ -36,6 +36,7 @@ flashmem_device_info describe(Object platform, Object device, size_t index) {
   text(kDriverVersion).copy(info.driver, sizeof info.driver - 1);
   query_text<&Api::GetPlatformInfo>(platform, kPlatformName)
       .copy(info.platform, sizeof info.platform - 1);
+  info.api = FLASHMEM_API_OPENCL;
   info.index = static_cast<uint32_t>(index);
   const auto type = device_value<Bits>(device, kDeviceType);
   if (type & kCpu) info.type = FLASHMEM_DEVICE_CPU;
@@ -85,13 +86,13 @@ class ClBinary final : public Binary {
   ClBinary(ProgramHandle program, Object device, uint64_t group_size_limit)
       : program_(std::move(program)), device_(device), group_size_limit_(group_size_limit) {}
 
-  std::unique_ptr<Function> function(const char* name) const override {
-    return std::make_unique<ClFunction>(program_.get(), name, device_, group_size_limit_);
+  std::unique_ptr<Function> function(const KernelCode& kernel) const override {
+    return std::make_unique<ClFunction>(program_.get(), kernel.name, device_, group_size_limit_);
   }
   uint64_t size_bytes() const override {
     return query<size_t, &Api::GetProgramInfo>(program_.get(), kBinarySizes);
   }
-  void copy_to(char* bytes) const override {
+  void copy_to(char* bytes, uint64_t /*size_bytes*/) const override {
     check(call<&Api::GetProgramInfo>(program_.get(), kBinaries, sizeof bytes, &bytes, nullptr),
           "hand over a binary");
   }
@@ -114,30 +115,29 @@ class ClDevice final : public Device {
 
   const flashmem_device_info& info() const override { return info_; }
   const char* half_arithmetic_name() const override { return kHalfExtension; }
+  size_t launches_per_flush() const override { return 16; }
   Queue& compute() override { return compute_; }
   Queue& transfer() override { return transfer_; }
 
-  std::unique_ptr<Memory> make_buffer(uint64_t size_bytes, Use use) override {
+  std::unique_ptr<Memory> make(const Extent& extent, Use use) override {
+    const auto [format, width_texels, size_bytes] = extent;
     auto memory = std::make_unique<ClMemory>();
-    memory->buffer =
-        buffer(size_bytes, access(use) | (use == Use::kMapped ? kAllocHostPointer : 0));
-    return memory;
-  }
-
-  std::unique_ptr<Memory> make_image(Format format, uint32_t width_texels, uint64_t rows,
-                                     Use use) override {
+    if (format == Format::kBuffer) {
+      memory->buffer =
+          buffer(size_bytes, access(use) | (use == Use::kMapped ? kAllocHostPointer : 0));
+      return memory;
+    }
     constexpr std::array<Uint, 5> kChannelTypes{0, kFloat, kHalf, kUnorm8, kUint32};
     const ImageFormat channels{kRgba, kChannelTypes[static_cast<size_t>(format)]};
-    auto memory = std::make_unique<ClMemory>();
     memory->format = format;
     memory->width_texels = width_texels;
     ImageDescription description{};
     description.type = kImage2d;
     description.width = width_texels;
-    description.height = rows;
+    description.height = extent.rows();
     if (use == Use::kMapped) {
       description.row_pitch = row_bytes(format, width_texels);
-      memory->buffer = buffer(rows * description.row_pitch, kReadOnly | kAllocHostPointer);
+      memory->buffer = buffer(size_bytes, kReadOnly | kAllocHostPointer);
       description.buffer = memory->buffer.get();
     }
     memory->image.reset(create<&Api::CreateImage>("create an image", context_.get(), access(use),
@@ -155,6 +155,7 @@ class ClDevice final : public Device {
   size_t compiler_threads() const override {
     return std::clamp<size_t>(std::thread::hardware_concurrency(), 1, is_nvidia() ? 2 : 8);
   }
+  bool compiles_singly() const override { return false; }
   const char* compiler_options() const override { return kBuildOptions; }
 
   std::unique_ptr<Binary> compile(const std::vector<std::string_view>& sources) override {

@@ -4,16 +4,37 @@ from pathlib import Path
 
 import pytest
 
+from tests.vulkan import mode
+
 # Otherwise tvm_ffi, finding torch installed, tries to build an extension for it.
 os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
 
 
 def pytest_configure(config):
+    if mode.ON_VULKAN:
+        mode.enter()
     # PoCL spends most of a small test optimising kernels that then run for a millisecond, and would
     # compile each one again for its work group's size.
     if config.option.markexpr == "not full_size":
         os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
         os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+
+
+def pytest_collection_modifyitems(items):
+    if mode.ON_VULKAN:
+        items[:] = (
+            each
+            for each in items
+            if "spy" not in each.fixturenames and not each.get_closest_marker("opencl")
+        )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.passed and mode.is_complaint(report.capstdout):
+        report.outcome, report.longrepr = "failed", report.capstdout[:4000]
+    return report
 
 
 @pytest.fixture(autouse=True)

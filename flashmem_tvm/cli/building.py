@@ -28,6 +28,7 @@ def compile(
     arithmetic: flags.Arithmetic = "fp32",
     storage: flags.Storage = "texture",
     target: flags.Target = "gpu",
+    api: flags.KernelApi = "opencl",
     page_size: flags.PageSize = None,
     tuning: Annotated[Path | None, Option(metavar="DIR", help="Records from `tune`.")] = None,
     profile: planning.ProfileName = None,
@@ -38,10 +39,10 @@ def compile(
     """Compile a model into a package."""
     shapes, values = parse_shapes(shape), parse_values(value)
     with progress_bars() as progress:
-        from flashmem_tvm.compiler import api
+        from flashmem_tvm.compiler.api import compile as compile_model
         from flashmem_tvm.frontends.language import is_language_model
 
-        api.compile(
+        compile_model(
             model,
             output,
             shapes=shapes,
@@ -56,6 +57,7 @@ def compile(
             arithmetic=arithmetic,
             storage=storage,
             target=target,
+            api=api,
             page_size=page_size,
             tuning=tuning,
             profile=profile,
@@ -96,6 +98,7 @@ def tune(
     arithmetic: flags.Arithmetic = "fp32",
     storage: flags.Storage = "texture",
     target: flags.Target = "gpu",
+    api: flags.KernelApi = "opencl",
     page_size: flags.PageSize = None,
     at: Annotated[
         list[str] | None,
@@ -122,7 +125,9 @@ def tune(
     from flashmem_tvm.compiler.options import Options
     from flashmem_tvm.tuning import tuner
 
-    options = Options.parse(weights, storage, target, page_size, activations, arithmetic, cache)
+    options = Options.parse(
+        weights, storage, target, page_size, activations, arithmetic, cache, api=api
+    )
     with progress_bars() as progress:
         entries = load_entries(
             model,

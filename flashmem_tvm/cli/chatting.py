@@ -57,6 +57,7 @@ def chat(
     seed: Annotated[int | None, Option(metavar="N", help="Makes the replies repeatable.")] = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
+    api: flags.Api = "auto",
     read_rate: flags.ReadRate = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -74,7 +75,7 @@ def chat(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
     is_interactive = prompt is None and sys.stdin.isatty()
-    with runtime.load(package, budget, device, read_rate) as model:
+    with runtime.load(package, budget, device, read_rate, api=api, start_early=True) as model:
         if not model.tokenizer.has_template:
             if system is not None or values:
                 raise Error(f"{package} has no chat template; leave out --system and --value")

@@ -87,13 +87,18 @@ Chunk = Annotated[
 ]
 Activations = Annotated[str, Option(metavar="fp32|fp16", help="How large activations are stored.")]
 Arithmetic = Annotated[
-    str, Option(metavar="fp32|fp16", help="How matmuls compute; fp16 needs cl_khr_fp16.")
+    str, Option(metavar="fp32|fp16", help="How matmuls compute; not every device has fp16.")
 ]
 Weights = Annotated[
     str, Option(metavar="source|fp16|int8|int6|int5|int4", help="How weights are stored.")
 ]
 Storage = Annotated[str, Option(metavar="texture|buffer", help="Where kernels read weights from.")]
 Target = Annotated[str, Option(metavar="gpu|adreno|mali", help="The kind of GPU to compile for.")]
+KernelApi = Annotated[str, Option(metavar="opencl|vulkan|both", help="What to make kernels for.")]
+Api = Annotated[
+    str,
+    Option(metavar="auto|opencl|vulkan", help="auto is OpenCL, unless only Vulkan can run it."),
+]
 PageSize = Annotated[
     str | None,
     Option(metavar="SIZE", help="Smaller pages lower the smallest budget; larger ones run faster."),
@@ -109,19 +114,23 @@ Toolchain = Annotated[
 
 
 def choose_pool(
-    device: str | None, tracker: str | None, key: str | None, toolchain: str | None
+    device: str | None,
+    tracker: str | None,
+    key: str | None,
+    toolchain: str | None,
+    api: str = "auto",
 ) -> Pool:
     if tracker is None:
         if key is not None or toolchain is not None:
             raise Error(
                 "--key and --toolchain are for remote devices; give --tracker HOST:PORT too"
             )
-        return LocalPool(device)
+        return LocalPool(device, api)
     if key is None:
         raise Error("--tracker needs --key; `flashmem devices --tracker HOST:PORT` lists the keys")
     from flashmem_tvm.rpc_tools import TrackerPool
 
-    return TrackerPool(tracker, key, device, toolchain)
+    return TrackerPool(tracker, key, device, toolchain, api=api)
 
 
 def inputs_and_shapes(

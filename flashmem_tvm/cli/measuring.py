@@ -47,6 +47,7 @@ def check(
     ] = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
+    api: flags.Api = "auto",
     tracker: flags.Tracker = None,
     key: flags.Key = None,
     toolchain: flags.Toolchain = None,
@@ -56,7 +57,7 @@ def check(
     from flashmem_tvm.frontends.pair import is_pair
     from flashmem_tvm.tools.check import checking, language, pair
 
-    pool = flags.choose_pool(device, tracker, key, toolchain)
+    pool = flags.choose_pool(device, tracker, key, toolchain, api)
     original = language.find_original(package, against)
     if original is None:
         if text is not None:
@@ -116,6 +117,7 @@ def bench(
     shape: flags.RunShapes = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
+    api: flags.Api = "auto",
     repeat: Annotated[int, Option(min=1, metavar="N", help="Measurements of each kind.")] = 3,
     prompt_tokens: Annotated[
         int | None,
@@ -132,7 +134,7 @@ def bench(
     as_json: flags.Json = False,
 ) -> None:
     """Measure cold and resident time and memory, or a language model's tokens a second."""
-    pool = flags.choose_pool(device, tracker, key, toolchain)
+    pool = flags.choose_pool(device, tracker, key, toolchain, api)
     if (language := read_language(package)) is not None:
         if inputs or shape:
             raise Error(f"{package} is a language model; give --prompt-tokens in place of tensors")

@@ -55,6 +55,7 @@ def profile(
     shape: flags.RunShapes = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
+    api: flags.Api = "auto",
     tracker: flags.Tracker = None,
     key: flags.Key = None,
     toolchain: flags.Toolchain = None,
@@ -62,7 +63,7 @@ def profile(
 ) -> None:
     """Measure a device's reads, uploads and launches, for `plan`, `report` and `compile`."""
     refuse_overwriting([output], [*packages, inputs])
-    pool = flags.choose_pool(device, tracker, key, toolchain)
+    pool = flags.choose_pool(device, tracker, key, toolchain, api)
     arrays, shapes = flags.inputs_and_shapes(inputs, shape)
     with progress_bars() as progress:
         result = measure(packages, pool, arrays, _size(budget), progress, shapes)
@@ -193,6 +194,7 @@ def report(
     inputs: flags.SampleInputs = None,
     shape: flags.RunShapes = None,
     device: flags.Device = None,
+    api: flags.Api = "auto",
     tracker: flags.Tracker = None,
     key: flags.Key = None,
     toolchain: flags.Toolchain = None,
@@ -212,7 +214,7 @@ def report(
             raise Error(f"{package} is a mixture of experts; give --prompt in place of tensors")
         rate, talker = (
             _flash_rate(read_rate, profile),
-            flags.choose_pool(device, tracker, key, toolchain),
+            flags.choose_pool(device, tracker, key, toolchain, api),
         )
         prompt = prompt or (DEFAULT_PROMPT if language.has_tokenizer else None)
         with progress_bars() as bars:
@@ -229,9 +231,9 @@ def report(
         raise Error(
             "--prompt and --new-tokens are for a language model with experts; leave them out"
         )
-    if not run and any((device, tracker, key, toolchain)):
+    if not run and any((device, api != "auto", tracker, key, toolchain)):
         raise Error("devices are for a real run; give --run too")
-    pool = flags.choose_pool(device, tracker, key, toolchain) if run else None
+    pool = flags.choose_pool(device, tracker, key, toolchain, api) if run else None
     if run:
         given: Given = flags.given_or_sample_inputs(inputs, shape, package, entry)
     else:

@@ -25,11 +25,14 @@ _NAMED_AT_PEAK = 5
 
 
 def devices(
-    tracker: flags.Tracker = None, toolchain: flags.Toolchain = None, as_json: flags.Json = False
+    api: Annotated[str, Option(metavar="opencl|vulkan", help="Each numbers its own.")] = "opencl",
+    tracker: flags.Tracker = None,
+    toolchain: flags.Toolchain = None,
+    as_json: flags.Json = False,
 ) -> None:
-    """List this machine's OpenCL devices, or those behind a tracker."""
+    """List this machine's devices, or those behind a tracker."""
     if tracker is None:
-        found = runtime.devices()
+        found = runtime.devices(api=api)
         if as_json:
             print_json({"devices": found})
         else:
@@ -37,7 +40,7 @@ def devices(
         return
     from flashmem_tvm.rpc_tools import list_pool
 
-    keys = list_pool(tracker, toolchain)
+    keys = list_pool(tracker, toolchain, api)
     if as_json:
         print_json({"keys": keys})
         return
@@ -63,6 +66,7 @@ def run(
     entry: flags.EntryName = None,
     budget: flags.Budget = None,
     device: flags.Device = None,
+    api: flags.Api = "auto",
     repeat: Annotated[int, Option(min=1, metavar="N", help="How many times to run.")] = 1,
     read_rate: flags.ReadRate = None,
     trace: Annotated[
@@ -80,7 +84,11 @@ def run(
             f"{package} is a language model; talk with it by `flashmem chat {package}`, "
             "or give --entry to run one of its steps on tensors"
         )
-    pool, arrays, runs = flags.choose_pool(device, tracker, key, toolchain), npz.read(inputs), []
+    pool, arrays, runs = (
+        flags.choose_pool(device, tracker, key, toolchain, api),
+        npz.read(inputs),
+        [],
+    )
     with pool.load(package, budget, read_rate) as model:
         note_fallback(device, model.device)
         with progress_bars() as progress:
@@ -101,11 +109,14 @@ def run(
     if trace is not None:
         write_trace(trace, package, model, arrays, spans, entry)
     if as_json:
-        print_json(
-            {"device": name, "peak_bytes": stats.peak_bytes, "load_ms": stats.load_ms, "runs": runs}
-        )
+        figures = {"peak_bytes": stats.peak_bytes, "load_ms": stats.load_ms, "runs": runs}
+        print_json({"device": name, "api": model.device.api, **figures})
         return
-    rows = [("Device", name), ("Peak memory", format_size(stats.peak_bytes))]
+    rows = [
+        ("Device", name),
+        ("API", model.device.api),
+        ("Peak memory", format_size(stats.peak_bytes)),
+    ]
     rows.append(("Load", f"{stats.load_ms:.1f} ms"))
     for number, each in enumerate(runs, 1):
         rows.append(
@@ -117,7 +128,7 @@ def run(
 def inspect(
     package: flags.Package,
     kernels: Annotated[
-        Path | None, Option(metavar="DIR", help="Write each kernel there, as a complete NAME.cl.")
+        Path | None, Option(metavar="DIR", help="Write each kernel there, as NAME.cl or NAME.spv.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -135,6 +146,7 @@ def inspect(
         return
     rows = [
         ("Target", info.target),
+        *[("APIs", ", ".join(info.apis))] * (info.apis != ("opencl",)),
         ("Weights", f"{format_size(info.weight_bytes)} in {info.pages} pages"),
         *[("Read only if chosen", f"{info.expert_pages} pages")] * (info.expert_pages > 0),
         ("Activations", format_size(info.arena_bytes)),

@@ -93,7 +93,6 @@ def compile(
             "signature": signature or None,
             "example_inputs": example_inputs,
             "activations": None if activations == "fp32" else activations,
-            "arithmetic": None if arithmetic == "fp32" else arithmetic,
             "tuning": tuning,
             "profile": profile,
             "budget": budget,

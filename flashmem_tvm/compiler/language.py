@@ -71,7 +71,8 @@ def compile_language_model(
     weight_bytes = sum(page.weight_bytes for page in pages.pages)
     weight_bytes += sum(each.rows * each.row_bytes for each in tables if each not in pages.tiles)
     # Weights that keep their values lose nothing, however narrow they are.
-    bits = min(8 * choices.cache.size_bytes, options.precision.bits)
+    is_half = options.target.capabilities.half_arithmetic
+    bits = min(8 * choices.cache.size_bytes, options.precision.bits, 16 if is_half else 32)
     rounding = dataclasses.replace(options, cache=choices.cache).rounding()
     rest = program.Program(
         options.target.name,
@@ -86,6 +87,7 @@ def compile_language_model(
         placed,
         default_plan(stored_pages, classes),
         Provenance(bits, rounding=rounding, source=model.name).to_json(),
+        half_arithmetic=is_half,
         state_parts=state_parts if len(state_parts) > 1 else (),
         reserved_bytes=reserved_bytes,
         attachments=tuple(writer.add_attachment(*each) for each in attachments.items()),

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 import tvm
 
-from flashmem_tvm.codegen.kernels import api_of, generate
+from flashmem_tvm.codegen.kernels import generate
 from flashmem_tvm.compiler.packaging import Settings
 from flashmem_tvm.compiler.stages import Lowered
 from flashmem_tvm.ir.sizes import Size
@@ -75,8 +75,7 @@ def _carrier(plain: Scheduled, image: SlotClass) -> Kernel:
     carry = CarryPage(image, has_live_groups=isinstance(plain.groups, Size))
     function = carry(tvm.IRModule({"main": plain.function}))["main"]
     prefix = plain.code.name + CARRIER_MARK + image.format.name.lower()
-    code = plain.code
-    return generate(function, api_of(code), prefix, code.group_size, code.local_bytes)
+    return generate(function, plain.target, prefix, plain.code.group_size, plain.code.local_bytes)
 
 
 def _block_starts(entry: Entry) -> list[int]:

@@ -92,12 +92,13 @@ def _probe_path(package: Path, pool: Pool) -> Iterator[Path]:
 
 def measure_device(package: Path, pool: Pool, progress: Progress | None = None) -> Profile:
     """A profile with no launches yet, of the disk that holds `package`."""
-    has_images = any(c.format is not Format.BUFFER for c in read_program(package).slot_classes)
+    program = read_program(package)
+    has_images = any(c.format is not Format.BUFFER for c in program.slot_classes)
     reads: dict[tuple[int, int], float] = {}
     uploads: dict[str, list[Span]] = defaultdict(list)
     handoffs, readers = [], 1
     with _probe_path(package, pool) as path:
-        probe = probes.DeviceProbe(path, _PROBE_PAGES, has_images)
+        probe = probes.DeviceProbe(path, _PROBE_PAGES, has_images, program)
         trials = list(itertools.product(_READ_SIZES, _STAGINGS))
         for size_bytes, staging in track(trials, "Timing reads and uploads", progress):
             _, budget_bytes = probe.arrange(size_bytes, staging)

@@ -17,7 +17,6 @@ from flashmem_tvm.package.program import (
     ArgumentKind,
     Entry,
     Format,
-    Kernel,
     Launch,
     Operation,
     Page,
@@ -28,39 +27,23 @@ from flashmem_tvm.package.program import (
     Term,
     Visit,
 )
+from flashmem_tvm.profiling.probe_kernels import (
+    COPY_GROUP_SIZE,
+    WIDTH_TEXELS,
+    copy_kernel,
+    spin_kernel,
+)
 from flashmem_tvm.profiling.profile import Traits
 from flashmem_tvm.runtime.allotment import Needs
 
 PAGE_BYTES = 4 << 20
 COPIED_BYTES = 32 << 20
 CHAINED_LAUNCHES = 400
-_WIDTH_TEXELS = 256
-_GROUP_SIZE = 32
 _LOADS_BYTES = (512 << 10, 2 << 20, 8 << 20)
 _REPEATS = 3
 _READS_PER_THREAD = 16
 
 _ARENA = Argument(ArgumentKind.ARENA)
-# It keeps the device busy for as long as it is told, and writes nothing for any such count.
-_SPIN = Kernel(
-    "probe_spin",
-    """__kernel void probe_spin(__global uint* arena, int steps) {
-  uint state = get_global_id(0);
-  for (int step = 0; step < steps; ++step) state = (state ^ state >> 15) * 747796405u | 1u;
-  if (steps > 0 && state == 0) arena[0] = state;
-}""",
-    1,
-    0,
-)
-_COPY = Kernel(
-    "probe_copy",
-    f"""__kernel void probe_copy(__global const float4* from, __write_only image2d_t to) {{
-  int at = get_global_id(0);
-  write_imagef(to, (int2)(at % {_WIDTH_TEXELS}, at / {_WIDTH_TEXELS}), from[at]);
-}}""",
-    _GROUP_SIZE,
-    0,
-)
 _NOTHING = Launch(0, 1, 0, (_ARENA, Argument(ArgumentKind.SCALAR, 0)))
 _WAIT = Launch(0, 1, 0, (_ARENA, Argument(ArgumentKind.INPUT_SCALAR, 0)))
 _STEPS = Tensor("steps", "int32", (), 0)
@@ -72,7 +55,7 @@ def _entry(name: str, launches: list[Launch], visits: list[Visit] | None = None)
 
 def _slot_class(is_image: bool, capacity_bytes: int) -> SlotClass:
     if is_image:
-        return SlotClass(Format.FLOAT32, _WIDTH_TEXELS, capacity_bytes)
+        return SlotClass(Format.FLOAT32, WIDTH_TEXELS, capacity_bytes)
     return SlotClass(Format.BUFFER, 0, capacity_bytes)
 
 
@@ -90,7 +73,8 @@ def _streaming_budget(path: Path, program: Program) -> int:
 class DeviceProbe:
     """One file of noise, which `arrange` gives a program for each size of read and of staging."""
 
-    def __init__(self, path: Path, pages: int, has_images: bool) -> None:
+    def __init__(self, path: Path, pages: int, has_images: bool, like: Program) -> None:
+        self._kernels = (spin_kernel(like), *[copy_kernel(like)] * has_images)
         self.path, self._has_images, self._data = path, has_images, _noise(PAGE_BYTES)
         with open(path, "wb") as file:
             writer = Writer(file)
@@ -130,7 +114,7 @@ class DeviceProbe:
         ]
         if self._has_images:
             arguments = Argument(ArgumentKind.PAGE, 0), Argument(ArgumentKind.SCRATCH, 0)
-            copy = Launch(1, PAGE_BYTES // 16 // _GROUP_SIZE, 0, arguments)
+            copy = Launch(1, PAGE_BYTES // 16 // COPY_GROUP_SIZE, 0, arguments)
             entries.append(_entry("copy", [copy] * 5, [Visit(count, 0, 4)]))
         steps = (STAGING_STEP,) * (staging_chunks - 1) + (1, 1)
         program = Program(
@@ -139,7 +123,7 @@ class DeviceProbe:
             chunk_bytes,
             0,
             "",
-            (_SPIN, _COPY) if self._has_images else (_SPIN,),
+            self._kernels,
             (_slot_class(self._has_images, PAGE_BYTES), _slot_class(False, PAGE_BYTES)),
             tuple(pages),
             (),
@@ -250,7 +234,7 @@ def write_launch_probe(
         steps = (STAGING_STEP,) * (2 * readers - 1)
         probe = dataclasses.replace(
             program,
-            kernels=(_SPIN, *program.kernels),
+            kernels=(spin_kernel(program), *program.kernels),
             slot_classes=classes,
             pages=tuple(pages),
             tables=(),

@@ -45,6 +45,7 @@ def transform(
     *,
     activations: str = "fp32",
     arithmetic: str = "fp32",
+    api: str = "opencl",
     functions: Sequence[str] | None = None,
     side_file: FilePath | None = None,
     shapes: Given | None = None,
@@ -60,7 +61,7 @@ def transform(
     """
     if isinstance(budget, tvm.IRModule):
         raise Error("transform makes a pass; apply it as flashmem.transform(budget=...)(module)")
-    options = Options.parse(weights, storage, target, page_size, activations, arithmetic)
+    options = Options.parse(weights, storage, target, page_size, activations, arithmetic, api=api)
     engine = external.EngineOptions(budget_in_bytes(budget), *device_choice(device))
 
     @tvm.transform.module_pass(opt_level=0, name="flashmem.transform")

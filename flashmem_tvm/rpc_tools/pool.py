@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
 from flashmem_tvm.rpc_tools.tracker import count_servers, parse_address, queues, request
+from flashmem_tvm.runtime.engine import api_for
 from flashmem_tvm.runtime.pool import Size
 from flashmem_tvm.runtime.toolchain import library
 from flashmem_tvm.support.units import parse_size
@@ -26,7 +27,7 @@ _LISTING_S = 20.0
 class TrackerPool:
     """The devices that have `key` at the tracker `tracker`, which is HOST:PORT.
 
-    `device` chooses among a server's OpenCL devices. `toolchain` builds the runtime for a server
+    `device` chooses among a server's devices, of `api`. `toolchain` builds the runtime for a server
     that is another kind of machine (see `runtime.toolchain`). `cache_size` bounds what stays
     on the device between sessions. `patience_s` bounds the wait for a free server, and each call.
     """
@@ -37,6 +38,7 @@ class TrackerPool:
     toolchain: str | None = None
     cache_size: str | int = "8GiB"
     patience_s: float = 300.0
+    api: str = "auto"
 
     def __post_init__(self) -> None:
         parse_address(self.tracker)
@@ -67,6 +69,7 @@ class TrackerPool:
         from flashmem_tvm.rpc_tools.host import Upload
 
         runtime.inspect(path)
+        api = api_for(path, self.api)
         with _open(path) as file:
             package = Upload(file, ".fmem")
             with self._hold(timeout_s) as (session, host):
@@ -75,7 +78,9 @@ class TrackerPool:
                 if evict:
                     host.drop_from_page_cache(package)
                 try:
-                    with runtime.load(remote, budget, self.device, read_rate, host=host) as model:
+                    with runtime.load(
+                        remote, budget, self.device, read_rate, api=api, host=host
+                    ) as model:
                         yield model
                 except Error as error:
                     # The damage may be in the device's copy alone, so the next session sends it.
@@ -85,9 +90,9 @@ class TrackerPool:
                     raise
 
     def devices(self) -> list[runtime.Device]:
-        """The OpenCL devices of one of the servers."""
+        """Those of one of the servers: OpenCL's, unless `api` is "vulkan"."""
         with self._hold(self.patience_s) as (_, host):
-            return runtime.devices(host)
+            return runtime.devices(host, "opencl" if self.api == "auto" else self.api)
 
     @contextlib.contextmanager
     def _hold(self, timeout_s: float | None) -> Iterator[tuple["Session", "RemoteHost"]]:
@@ -126,7 +131,7 @@ class KeyStatus:
     problem: str | None
 
 
-def list_pool(tracker: str, toolchain: str | None = None) -> list[KeyStatus]:
+def list_pool(tracker: str, toolchain: str | None = None, api: str = "opencl") -> list[KeyStatus]:
     """Every key that has a server. It holds one free server of each for a moment."""
     statuses = []
     for key, queue in queues(tracker).items():
@@ -135,9 +140,9 @@ def list_pool(tracker: str, toolchain: str | None = None) -> list[KeyStatus]:
         if queue.free:
             try:
                 devices = TrackerPool(
-                    tracker, key, None, toolchain, patience_s=_LISTING_S
+                    tracker, key, None, toolchain, patience_s=_LISTING_S, api=api
                 ).devices()
-                problem = None if devices else "it has no OpenCL device"
+                problem = None if devices else "it has no device"
             except Error as error:
                 problem = str(error)
         if queue.servers:

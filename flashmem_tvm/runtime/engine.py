@@ -1,6 +1,5 @@
 """An engine: one device and one budget, shared by any number of models."""
 
-import contextlib
 import numbers
 import os
 from collections.abc import Iterable
@@ -121,15 +120,13 @@ def load(
     read_rate: Size = None,
     *,
     read_mode: str = "auto",
+    api: str = "auto",
     **engine_options: Any,
 ) -> Model:
     """Loads a package in an engine of its own, which closes with the model."""
-    if engine_options.get("api", "auto") == "auto" and engine_options.get("host") is None:
-        # Opening OpenCL only to leave it would cost as much as all the rest.
-        with contextlib.suppress(Error):
-            if inspect(path).apis == ("vulkan",):
-                engine_options["api"] = "vulkan"
-    engine = Engine(budget, device, read_rate, **engine_options)
+    if engine_options.get("host") is None:
+        api = api_for(path, api)
+    engine = Engine(budget, device, read_rate, api=api, **engine_options)
     try:
         model = engine.load(path, read_mode=read_mode)
     except BaseException:
@@ -137,6 +134,11 @@ def load(
         raise
     model._close_with(engine.close)
     return model
+
+
+def api_for(path: PackagePath, asked: str) -> str:
+    """Spares an engine opening OpenCL only to leave it, which can take longer than all the rest."""
+    return "vulkan" if asked == "auto" and inspect(path).apis == ("vulkan",) else asked
 
 
 def devices(host: Host | None = None, api: str = "opencl") -> list[Device]:

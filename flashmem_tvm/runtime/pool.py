@@ -35,6 +35,7 @@ class Pool(Protocol):
 @dataclass(frozen=True)
 class LocalPool:
     device: str | int | None = None
+    api: str = "auto"
 
     def size(self) -> int:
         return 1
@@ -49,4 +50,4 @@ class LocalPool:
     ) -> Model:
         if evict:
             page_cache.evict(Path(path))
-        return load(path, budget, self.device, read_rate)
+        return load(path, budget, self.device, read_rate, api=self.api)

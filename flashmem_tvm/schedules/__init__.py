@@ -33,6 +33,7 @@ class Scheduled:
     groups: Extent
     sizes: tuple[Size, ...]
     operator_class: program.OperatorClass
+    target: Target
 
 
 def rule_for(kernel: Kernel, target: Target) -> Rule:
@@ -50,7 +51,13 @@ def schedule(rule: Rule, setting: Setting) -> Scheduled:
     arguments = {each: ir.Var("size", "int32") for each in sizes}
     body = substitute(body, arguments) if sizes else body
     function = tirx.PrimFunc([*written.params, *arguments.values()], body, attrs=written.attrs)
-    kernel = generate(function, rule.target.api, rule.name, code.group_size, code.local_bytes)
+    kernel = generate(function, rule.target, rule.name, code.group_size, code.local_bytes)
     return Scheduled(
-        rule.kernel, function, kernel, code.groups, tuple(sizes.values()), rule.operator_class()
+        rule.kernel,
+        function,
+        kernel,
+        code.groups,
+        tuple(sizes.values()),
+        rule.operator_class(),
+        rule.target,
     )

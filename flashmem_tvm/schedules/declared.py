@@ -87,5 +87,5 @@ def write_declared(
     pointers = dict.fromkeys(each.pointer for each in memories)
     offsets = [each.offset for each in memories]
     function = tirx.PrimFunc([*pointers, *offsets, *w.sizes.values()], builder.get().body)
-    code = generate(function, target.api, recipe.name, w.group_size, w.local_bytes)
+    code = generate(function, target, recipe.name, w.group_size, w.local_bytes)
     return Written(recipe, code, memories, tuple(w.sizes))

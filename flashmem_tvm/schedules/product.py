@@ -1,13 +1,14 @@
 """Many tokens times a matrix: a group decodes a block of its rows once, for all its tokens."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tvm import ir, tirx
 
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir import declared
-from flashmem_tvm.ir.expr import ceil_div
+from flashmem_tvm.ir.expr import cast, ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.operands import Storage
 from flashmem_tvm.ir.sizes import Extent
@@ -36,6 +37,7 @@ from flashmem_tvm.schedules.writer import (
 
 # Neighbours in a group cover this many teams' rows, and then go on to other tokens.
 _ACROSS = 8
+_HALF_QUAD = f"float16x{LANES}"
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,15 @@ class Band:
     member: Index = 0
 
 
+@dataclass(frozen=True)
+class Staging:
+    """Local memory for a block of tokens and of rows, and for joining the teams' sums."""
+
+    tokens: Array
+    weights: Array
+    room: Array
+
+
 def choose_tiling(kernel: declared.Product, target: Target) -> Tiling:
     if not target.fast_local_memory:
         return Tiling(8, 8, 4, 8 if target.register_quads >= 8 else 4, unroll=1)
@@ -86,6 +97,7 @@ class Product(Recipe[declared.Product]):
         super().__init__(kernel, target)
         self.tiling = t = tiling or choose_tiling(kernel, target)
         self.tokens, self.rows = t.down * t.tokens, t.across * t.rows  # of a group
+        self.staged_type = _HALF_QUAD if target.capabilities.half_arithmetic else QUAD
 
     def groups(self, sizes: Sizes) -> Extent:
         return ceil_div(sizes["tokens"], self.tokens) * ceil_div(sizes["rows"], self.rows)
@@ -112,10 +124,12 @@ class Product(Recipe[declared.Product]):
     def group_size(self) -> int:
         return self.tiling.down * self.tiling.across * self.tiling.teams
 
-    def staging(self, w: Writer) -> tuple[Array, Array]:
-        return w.local(self.tokens * QUADS, QUAD), w.local(self.rows * QUADS, QUAD)
+    def staging(self, w: Writer) -> Staging:
+        tokens, weights = (w.local(n * QUADS, self.staged_type) for n in (self.tokens, self.rows))
+        needs_room = self.staged_type != QUAD and self.tiling.teams > 1
+        return Staging(tokens, weights, w.local(w.group_size, QUAD) if needs_room else weights)
 
-    def write_band(self, w: Writer, staging: tuple[Array, Array], band: Band) -> None:
+    def write_band(self, w: Writer, staging: Staging, band: Band) -> None:
         kernel, t = self.kernel, self.tiling
         items, quads = t.down * t.across, QUADS // t.teams
         matrix = EncodedRows(w, band.matrix, kernel.encoding, kernel.columns)
@@ -135,8 +149,11 @@ class Product(Recipe[declared.Product]):
             stage.store(block)
             w.barrier()
             stage.fetch(w.let(least(block + 1, matrix.blocks - 1), "next"))
-            with w.loop(quads, unroll=min(t.unroll, quads)) as quad:
-                self._multiply(w, stage, sums, w.let(team * quads + quad), down, across)
+            with (
+                self._block_sums(w, sums) as parts,
+                w.loop(quads, unroll=min(t.unroll, quads)) as quad,
+            ):
+                self._multiply(w, stage, parts, w.let(team * quads + quad), down, across)
             w.barrier()
         for number in range(t.tokens):
             token = w.let(first_token + number * t.down + down, "token")
@@ -145,10 +162,22 @@ class Product(Recipe[declared.Product]):
                 own = [sums[number * t.rows + at + lane] for lane in range(LANES)]
                 is_stored = tirx.all(token < band.tokens, row < w.size("rows"))
                 if t.teams > 1:
-                    own = self._joined(w, stage.weights, own, item)
+                    own = self._joined(w, staging.room, own, item)
                     is_stored = tirx.all(is_stored, tirx.EQ(team, number % t.teams))
                 with w.when(is_stored):
                     finish(w, kernel, band.y_row(token), row, own, band.member)
+
+    @contextlib.contextmanager
+    def _block_sums(self, w: Writer, sums: Array) -> Iterator[Array]:
+        """Half arithmetic adds in pairs, and only within a block, so that its errors stay small."""
+        if self.staged_type == QUAD:
+            yield sums
+            return
+        count = self.tiling.tokens * self.tiling.rows
+        pairs = w.private(count, tirx.Broadcast(tirx.const(0, "float16"), 2))
+        yield pairs
+        for at in range(count):
+            sums[at] = sums[at] + total(lanes(pairs[at])).astype("float32")
 
     def _joined(self, w: Writer, room: Array, own: list[ir.Expr], item: ir.Expr) -> list[ir.Expr]:
         """The sum of all teams' values."""
@@ -168,7 +197,12 @@ class Product(Recipe[declared.Product]):
         for token in range(t.tokens):
             x = stage.tokens[left + token * t.down * QUADS]
             for row, each in enumerate(weights, token * t.rows):
-                sums[row] = dot(x, each, sums[row])
+                sums[row] = (dot if self.staged_type == QUAD else _paired_dot)(x, each, sums[row])
+
+
+def _paired_dot(a: ir.Expr, b: ir.Expr, start: ir.Expr) -> ir.Expr:
+    pairs = (vector(lanes(a)[at : at + 2]) * vector(lanes(b)[at : at + 2]) for at in (0, 2))
+    return total((start, *pairs))
 
 
 def _place(token: ir.Expr, quad: ir.Expr) -> ir.Expr:
@@ -184,7 +218,7 @@ class _Stage:
         w: Writer,
         recipe: Product,
         matrix: EncodedRows,
-        staging: tuple[Array, Array],
+        staging: Staging,
         x_row: Callable[[ir.Expr], ir.Expr],
         row: ir.Expr,
     ) -> None:
@@ -195,7 +229,7 @@ class _Stage:
             recipe.tiling.across,
         )
         assert recipe.rows <= items and recipe.tokens * QUADS % items == 0
-        self.tokens, self.weights = staging
+        self.tokens, self.weights, self._dtype = staging.tokens, staging.weights, recipe.staged_type
         self._quad = w.let(mod(w.item, QUADS), "quad")
         own = [w.let(div(w.item, QUADS) + at) for at in range(0, recipe.tokens, items // QUADS)]
         self._places = [w.let(_place(each, self._quad)) for each in own]
@@ -223,8 +257,8 @@ class _Stage:
     def store(self, block: ir.Expr) -> None:
         w = self._w
         for number, place in enumerate(self._places):
-            self.tokens[place] = self._xs[number]
+            self.tokens[place] = cast(self._xs[number], self._dtype)
         with w.when(self._rows == w.group_size or w.item < self._rows):
             texels = [self._texels[at] for at in range(len(self._matrix.encoding.fields))]
             for quad, value in enumerate(Block(self._matrix, texels, block).values()):
-                self.weights[quad * self._rows + w.item] = value
+                self.weights[quad * self._rows + w.item] = cast(value, self._dtype)

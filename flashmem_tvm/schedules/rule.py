@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from flashmem_tvm.codegen.targets import Target
+from flashmem_tvm.codegen.targets import Api, Target
 from flashmem_tvm.ir.kernel import Kernel, Kind
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import Code
@@ -56,7 +56,8 @@ class Rule(ABC):
         axes = (*kernel.axes, *(each.k for each in kernel.reductions))
         sizes = "x".join(str(axis.extent) for axis in axes)
         half = "+half" * self.target.capabilities.half_arithmetic
-        text = f"{self.target.name}{half} {describe(kernel)}"
+        api = "+vulkan" * (self.target.api is Api.VULKAN)
+        text = f"{self.target.name}{half}{api} {describe(kernel)}"
         return f"{self.name}-{sizes}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
     @abstractmethod

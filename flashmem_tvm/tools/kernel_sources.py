@@ -1,4 +1,4 @@
-"""A package's kernels as files that an OpenCL compiler takes as they are."""
+"""A package's kernels as files that an OpenCL compiler, or a tool for SPIR-V, takes as they are."""
 
 import os
 import re
@@ -12,7 +12,7 @@ _MAX_NAME = 200
 
 
 def write_kernels(package: Path, folder: Path) -> list[Path]:
-    """Writes NAME.cl for each kernel, or nothing if that would replace a file that differs."""
+    """Writes NAME.cl or NAME.spv for each kernel, or nothing if a file there differs."""
     program, taken = read_program(package), set[str]()
     sources: dict[Path, bytes] = {}
     for kernel in program.kernels:
@@ -20,7 +20,10 @@ def write_kernels(package: Path, folder: Path) -> list[Path]:
         name = re.sub(r"\W", "_", kernel.name, flags=re.ASCII)[:_MAX_NAME]
         stem = f"{name}-{len(sources)}" if name.lower() in taken else name
         taken.add(name.lower())
-        sources[folder / f"{stem}.cl"] = f"{program.prelude}\n{kernel.source}\n".encode()
+        if kernel.source:
+            sources[folder / f"{stem}.cl"] = f"{program.prelude}\n{kernel.source}\n".encode()
+        if kernel.shader:
+            sources[folder / f"{stem}.spv"] = kernel.shader
     try:
         missing = [path for path in sources if not os.path.lexists(path)]
         for path in sorted(sources.keys() - missing):

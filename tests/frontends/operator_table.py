@@ -29,6 +29,7 @@ import flashmem_tvm as flashmem
 from flashmem_tvm.frontends.operators import CONVERTERS
 from tests.frontends import tflite_table
 from tests.frontends.node_cases import PINNED, Outcome, judge, load_cases, pinned_names
+from tests.vulkan import mode
 
 _DIED = Outcome("crashed", ("the process died",))
 _MISSING = Outcome("refused", (f"onnx {onnx.__version__} has no such case",))
@@ -199,4 +200,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    if mode.ON_VULKAN:
+        mode.enter()
     main()

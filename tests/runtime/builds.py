@@ -27,6 +27,7 @@ FIXED_ADDRESSES = ["setarch", platform.machine(), "-R"]
 # The compiler, the runtime's sources that go in, and flags, by the name of a file in `native`.
 PROGRAMS = {
     "spy": ("c++", [], ["-O1", "-shared", "-fPIC", "-Wl,-Bsymbolic"]),
+    "vulkan_spy": ("c++", [], ["-O1", "-shared", "-fPIC", "-Wl,-Bsymbolic"]),
     "tokenizer_driver": (
         "c++",
         TOKENIZER,

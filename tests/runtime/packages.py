@@ -38,6 +38,7 @@ from flashmem_tvm.package.program import (
     Variable,
     Visit,
 )
+from tests.vulkan.mode import for_api
 
 WIDTH = 64  # floats in a vector, and in a row of a page
 MODULUS = 251
@@ -72,7 +73,7 @@ KERNEL negative(__global int* arena, int flag) {
   if (get_global_id(0) == 0) arena[flag] = as_float(arena[0]) < 0;
 }"""
 KERNELS = tuple(
-    Kernel(name, source, WIDTH // 4, 0)
+    for_api(Kernel(name, source, WIDTH // 4, 0))
     for name, source in (("layer", LAYER), ("add", ADD), ("negative", NEGATIVE))
 )
 ARENA, STATE = Argument(ArgumentKind.ARENA), Argument(ArgumentKind.STATE)

@@ -35,6 +35,7 @@ from tests.runtime.packages import (
     number,
     page_of,
 )
+from tests.vulkan.mode import for_api
 
 VECTOR_BYTES, TEXELS = WIDTH * 4, WIDTH // 4
 RESERVED_BYTES = 50_000
@@ -95,7 +96,7 @@ def write_stepper(
             writer.chunk_bytes,
             cache_bytes + VECTOR_BYTES,
             PRELUDE,
-            (Kernel("words", WORDS, TEXELS, 0), KERNELS[1]),
+            (for_api(Kernel("words", WORDS, TEXELS, 0)), KERNELS[1]),
             (SlotClass(Format.UINT32, TEXELS, pages[0].size_bytes),),
             pages,
             (writer.add_paged_table(checksums, VECTOR_BYTES, (2, 0), rows),),

@@ -19,19 +19,25 @@ from tests.runtime.stacks import write_stacks
 from tests.runtime.stepper import write_stepper
 from tests.runtime.test_format import write_version_1
 from tests.runtime.test_steps import echo
+from tests.vulkan.mode import ON_VULKAN, is_complaint
+from tests.vulkan.spy import ROLES
 
 # What the runtime charges for thread stacks and its own records, and need not use.
 ALLOWANCE_BYTES = 320 << 10
 # An engine chooses the mapped route on a phone whose pitch suits these narrow pages.
 ROUTES = {"copy": {}, "mapped": {"FLASHMEM_SPY_PHONE": "mali", "FLASHMEM_SPY_PITCH": "16"}}
+if ON_VULKAN:  # There only the pages that are buffers can be mapped.
+    ROUTES = {"copy": {"FLASHMEM_SPY_ROLE": str(ROLES["card"])}, "mapped": {}}
 
 
 def execute(command, timeout=600, **environment):
-    environment = {**os.environ, "FLASHMEM_OPENCL_LIBRARY": str(build("spy")), **environment}
+    api, spy = ("VULKAN", "vulkan_spy") if ON_VULKAN else ("OPENCL", "spy")
+    environment = {**os.environ, f"FLASHMEM_{api}_LIBRARY": str(build(spy)), **environment}
     done = subprocess.run(
         list(map(str, command)), env=environment, capture_output=True, text=True, timeout=timeout
     )
     assert done.returncode == 0, done.stderr[-6000:]
+    assert not is_complaint(done.stdout), done.stdout[:6000]
     return done
 
 
@@ -127,7 +133,7 @@ def test_models_in_one_engine_stay_in_budget_by_an_outside_count(tmp_path, chain
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
     ("command", "least_faults"),
-    [("fail-opencl", 150), ("lose-device", 150), ("fail-allocations", 50), ("fail-reads", 10)],
+    [("fail-driver", 150), ("lose-device", 150), ("fail-allocations", 50), ("fail-reads", 10)],
 )
 def test_failing_any_call_gives_an_error_or_the_answer_and_leaks_nothing(
     tiny, command, least_faults, route
@@ -137,14 +143,14 @@ def test_failing_any_call_gives_an_error_or_the_answer_and_leaks_nothing(
     assert result["errors"] >= result["faults"] / 4
 
 
-@pytest.mark.parametrize("command", ["fail-opencl", "fail-allocations"])
+@pytest.mark.parametrize("command", ["fail-driver", "fail-allocations"])
 def test_failing_any_call_among_steps_does_the_same(tmp_path, command):
     sample = write_paths(tmp_path / "m.fmem", tokens=9, layers=1, rows=8)
     result = audit(command, smallest_budget(sample), sample)
     assert result["errors"] >= result["faults"] / 4 > 10
 
 
-@pytest.mark.parametrize("command", ["fail-opencl", "fail-allocations", "fail-reads"])
+@pytest.mark.parametrize("command", ["fail-driver", "fail-allocations", "fail-reads"])
 def test_failing_any_call_on_states_does_the_same(tmp_path, command):
     sample = write_stepper(tmp_path / "m.fmem", layers=3, rows=8, cache_bytes=256)
     result = audit(command, smallest_budget(sample), sample)
@@ -157,7 +163,7 @@ def stacks(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "command", ["fail-opencl", "lose-device", "fail-allocations", "fail-reads"]
+    "command", ["fail-driver", "lose-device", "fail-allocations", "fail-reads"]
 )
 def test_failing_any_call_among_choices_does_the_same(stacks, command):
     result = audit(command, smallest_budget(stacks) + 40_000, stacks)

@@ -162,6 +162,8 @@ class Module:
         for each in sorted(self.capabilities):
             words += _instruction(Op.CAPABILITY, each)
         words += _instruction(Op.EXTENSION, *_text("SPV_KHR_float_controls"))
+        if Capability.DOT_PRODUCT in self.capabilities:
+            words += _instruction(Op.EXTENSION, *_text("SPV_KHR_integer_dot_product"))
         words += _instruction(Op.EXT_INST_IMPORT, self.glsl, *_text("GLSL.std.450"))
         words += _instruction(Op.MEMORY_MODEL, _LOGICAL, _GLSL450)
         words += _instruction(Op.ENTRY_POINT, _COMPUTE, main, *_text("main"), *self.inputs)

@@ -19,6 +19,7 @@ from flashmem_tvm.codegen.spirv.longs import Long, count_ones, leading_zeros
 from flashmem_tvm.codegen.spirv.module import Module
 from flashmem_tvm.codegen.spirv.numbering import (
     BuiltIn,
+    Capability,
     Decoration,
     Glsl,
     LoopControl,
@@ -38,6 +39,7 @@ from flashmem_tvm.codegen.spirv.values import (
     select,
     vector,
 )
+from flashmem_tvm.codegen.targets import Capabilities
 from flashmem_tvm.ir.expr import dtype_of, shape_of
 from flashmem_tvm.ir.kernel import TEXTURE_SCOPE
 
@@ -54,9 +56,14 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
 _LOGIC = frozenset((tirx.And, tirx.Or, tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor))
 
 
-def shader_of(function: tirx.PrimFunc, group_size: int) -> bytes:
+def shader_of(function: tirx.PrimFunc, group_size: int, asked: Capabilities) -> bytes:
     """The function's operations have been lowered."""
-    return _Printer().module(function, group_size)
+    module = Module()
+    if asked.subgroups:
+        module.capabilities |= {Capability.SUBGROUPS, Capability.SUBGROUP_ARITHMETIC}
+    if asked.integer_dot_products:
+        module.capabilities |= {Capability.PACKED_BYTES, Capability.DOT_PRODUCT}
+    return _Printer(module).function(function, group_size)
 
 
 def _cast(value: Value, element: str) -> Value:
@@ -94,15 +101,15 @@ def _function(name: str, dtype: str, arguments: list[Value]) -> Value:
 
 
 class _Printer:
-    def __init__(self) -> None:
-        self._module = Module()
+    def __init__(self, module: Module) -> None:
+        self._module = module
         self._values: dict[ir.Var, Value] = {}
         self._arrays: dict[ir.Var, Array] = {}
         self._buffers: dict[ir.Var, Buffer] = {}
         self._images: dict[ir.Var, Image] = {}
         self._shares_buffers = False
 
-    def module(self, function: tirx.PrimFunc, group_size: int) -> bytes:
+    def function(self, function: tirx.PrimFunc, group_size: int) -> bytes:
         module, parameters, scalars = self._module, list(function.params), []
         for at, each in enumerate(parameters):
             if not isinstance(each.ty, ir.PointerType):

@@ -13,6 +13,7 @@ import numpy as np
 from flashmem_tvm.package.course import specialise
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.profiling.traces import follow
+from flashmem_tvm.runtime.engine import api_for
 from flashmem_tvm.runtime.pool import LocalPool, Pool, Size
 from flashmem_tvm.support.progress import Progress, track
 from flashmem_tvm.support.units import parse_rate, parse_size
@@ -71,7 +72,8 @@ def bench(
         if step == "read":
             reads.append(best_read_ms(package, needed))
         elif isinstance(pool, LocalPool):
-            setup = Setup(str(package), pool.device, limit, read_rate, later_runs)
+            api = api_for(package, pool.api)
+            setup = Setup(str(package), pool.device, limit, read_rate, later_runs, api)
             probes[step].append(probe_locally(setup, inputs, step))
         else:
             with pool.load(package, limit, read_rate, evict=step == "evicted") as model:

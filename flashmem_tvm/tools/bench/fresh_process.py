@@ -39,6 +39,7 @@ class Setup:
     budget: Size
     read_rate: Size
     later_runs: int
+    api: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,10 @@ def main() -> None:
 
 
 def _probe_here(setup: Setup, inputs: Arrays) -> Probe:
-    with Engine(setup.budget, setup.device, setup.read_rate) as engine:
-        meter = MemoryMeter(os.getpid(), NvidiaCards.behind(engine.device.platform))
+    with Engine(
+        setup.budget, setup.device, setup.read_rate, api=setup.api, start_early=True
+    ) as engine:
+        meter = MemoryMeter(os.getpid(), NvidiaCards.behind(engine.device.name))
         start = time.perf_counter()
         model = engine.load(setup.package)
         outputs = model.run(inputs)

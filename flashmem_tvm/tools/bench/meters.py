@@ -16,10 +16,10 @@ class NvidiaCards:
             self._library.nvmlDeviceGetHandleByIndex_v2(number, ctypes.byref(card))
 
     @staticmethod
-    def behind(platform: str) -> "NvidiaCards | None":
-        """None unless the OpenCL platform is NVIDIA's, and its library is there."""
+    def behind(device_name: str) -> "NvidiaCards | None":
+        """None unless the device is NVIDIA's, and its library is there."""
         try:
-            return NvidiaCards() if "NVIDIA" in platform else None
+            return NvidiaCards() if "NVIDIA" in device_name else None
         except OSError:
             return None
 

@@ -11,7 +11,7 @@ flashmem_engine* engine(jlong handle) { return from_handle<flashmem_engine>(hand
 flashmem_model* model(jlong handle) { return from_handle<flashmem_model>(handle); }
 
 jlong create(JNIEnv* env, jclass, jlong budget_bytes, jint device, jint route, jint launches,
-             jlong flops, jbyteArray cache_dir) {
+             jlong flops, jbyteArray cache_dir, jint api, jboolean start_early) {
   return guarded(env, [&] {
     const std::string folder = to_text(env, cache_dir);
     flashmem_engine_options options{};
@@ -21,6 +21,8 @@ jlong create(JNIEnv* env, jclass, jlong budget_bytes, jint device, jint route, j
     options.upload_route = route;
     options.max_queued_launches = launches;
     options.max_queued_flops = flops;
+    options.api = api;
+    options.start_early = start_early;
     options.cache_dir = cache_dir ? folder.c_str() : nullptr;
     flashmem_engine* created = nullptr;
     check(flashmem_engine_create(&options, &created));
@@ -62,6 +64,13 @@ jbyteArray device_name(JNIEnv* env, jobject, jlong handle) {
   return guarded(env, [&] {
     return to_bytes(env,
                     get<flashmem_device_info>(flashmem_engine_get_device, engine(handle)).name);
+  });
+}
+
+jbyteArray api_reason(JNIEnv* env, jobject, jlong handle) {
+  return guarded(env, [&] {
+    return to_bytes(
+        env, get<flashmem_engine_stats>(flashmem_engine_get_stats, engine(handle)).api_reason);
   });
 }
 
@@ -127,11 +136,13 @@ void bind_all(JNIEnv* env) {
   using Stats = flashmem_engine_stats;
   bind(env, "org/flashmem/Engine",
        {
-           method("create", "(JIIIJ[B)J", create),
+           method("create", "(JIIIJ[BIZ)J", create),
            method("release", "(J)V", plain<flashmem_engine, flashmem_engine_release>),
            method("loadFile", "(J[BIJJ)J", load_file),
            method("loadMemory", "(JLjava/nio/ByteBuffer;)J", load_memory),
            method("deviceName", "(J)[B", device_name),
+           method("api", "(J)J", statistic<&Stats::api>),
+           method("apiReason", "(J)[B", api_reason),
            method("budgetBytes", "(J)J", statistic<&Stats::budget_bytes>),
            method("usedBytes", "(J)J", statistic<&Stats::used_bytes>),
            method("peakBytes", "(J)J", statistic<&Stats::peak_bytes>),

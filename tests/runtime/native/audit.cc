@@ -1,4 +1,4 @@
-// Counts and fails the runtime's heap allocations, reads and OpenCL calls from outside it.
+// Counts and fails the runtime's heap allocations, reads and driver's calls from outside it.
 //
 // The runtime and the C++ library are linked in statically with --wrap, so the wrappers below see
 // every allocation of theirs and none of the driver's. Usage: audit COMMAND BUDGET PACKAGE...
@@ -61,7 +61,7 @@ struct Footprint {
     for (int tries = 0; tries < 1000 && Footprint().threads > threads; ++tries) usleep(1000);
     const Footprint now;
     require(now.heap == heap, "no heap leaks");
-    require(now.objects == objects && now.device == device, "no OpenCL object leaks");
+    require(now.objects == objects && now.device == device, "no driver's object leaks");
     require(now.descriptors == descriptors, "no descriptor leaks");
     require(now.threads <= threads, "no thread leaks");
   }
@@ -385,7 +385,8 @@ ssize_t __wrap_pread64(int descriptor, void* to, size_t size, off64_t offset) {
 }  // extern "C"
 
 int main(int count, char** arguments) {
-  void* library = dlopen(std::getenv("FLASHMEM_OPENCL_LIBRARY"), RTLD_NOW);
+  const char* vulkan = std::getenv("FLASHMEM_VULKAN_LIBRARY");
+  void* library = dlopen(vulkan ? vulkan : std::getenv("FLASHMEM_OPENCL_LIBRARY"), RTLD_NOW);
   require(count >= 4 && library, "usage: FLASHMEM_OPENCL_LIBRARY=SPY audit COMMAND BUDGET PACKAGE");
   spy = reinterpret_cast<decltype(&spy_state)>(dlsym(library, "spy_state"))();
   spy->on_allocation = note_peak;
@@ -406,7 +407,7 @@ int main(int count, char** arguments) {
   if (command == "endure") endure(sample, budget_bytes);
   if (command == "jitter") jitter(sample, budget_bytes);
   if (command == "read-awkwardly") read_awkwardly(sample, budget_bytes);
-  if (command == "fail-opencl") sweep(sample, budget_bytes, spy->calls, spy->fail_at, true);
+  if (command == "fail-driver") sweep(sample, budget_bytes, spy->calls, spy->fail_at, true);
   if (command == "lose-device") sweep(sample, budget_bytes, spy->calls, spy->fail_at, false);
   if (command == "fail-reads") sweep(sample, budget_bytes, reads.count, reads.fail_at, true);
   if (command == "fail-allocations") {

@@ -110,6 +110,7 @@ inline flashmem_status create_engine(uint64_t budget_bytes, flashmem_engine** en
   flashmem_engine_options options{};
   options.struct_size = sizeof options;
   options.budget_bytes = budget_bytes;
+  options.api = std::getenv("FLASHMEM_VULKAN_LIBRARY") ? FLASHMEM_API_VULKAN : FLASHMEM_API_OPENCL;
   return flashmem_engine_create(&options, engine);
 }
 

@@ -92,6 +92,7 @@ Offer::Offer(Dispatchable device) : physical(device) {
   info.shares_host_memory =
       (is_cpu || basic.deviceType == kPhysicalDeviceTypeIntegratedGpu) &&
       memory_type(~0U, kHostMemory | kMemoryPropertyHostCached | kMemoryPropertyDeviceLocal) >= 0;
+  is_discrete = basic.deviceType == kPhysicalDeviceTypeDiscreteGpu;
   info.image_pitch_texels = info.shares_host_memory ? kMappedPitchTexels : 0;
 }
 
@@ -103,13 +104,19 @@ int Offer::memory_type(uint32_t allowed, Flags properties) const {
   return -1;
 }
 
+// Kernels stay out of the graphics queue where they can: there NVIDIA runs a matmul a third slower.
 // Uploads get a copy engine's queue, or else a second one beside the kernels'.
 bool Offer::choose_queues(bool can_have_two) {
   std::array<QueueFamilyProperties, 16> families{};
   uint32_t count = families.size();
   api().GetPhysicalDeviceQueueFamilyProperties(physical, &count, families.data());
-  uint32_t main = 0;
-  while (main < count && !(families[main].queueFlags & kQueueCompute)) ++main;
+  const auto find = [&](Flags considered) {
+    uint32_t i = 0;
+    while (i < count && (families[i].queueFlags & considered) != kQueueCompute) ++i;
+    return i;
+  };
+  uint32_t main = find(kQueueCompute | kQueueGraphics);
+  if (main == count) main = find(kQueueCompute);
   if (main == count) return false;
   compute = {main, 0};
   transfer = {main, can_have_two && families[main].queueCount > 1 ? 1 : 0};

@@ -29,6 +29,7 @@ struct Offer {
   Place compute, transfer;  // The same, if there is one queue.
   uint32_t timestamp_bits = 0;
   uint64_t import_alignment = 0;  // 0 if it cannot import the host's memory.
+  bool is_discrete = false;
   bool keeps_nans = false;
   bool writes_any_image = false;
   bool has_subgroups = false;

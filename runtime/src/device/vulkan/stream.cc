@@ -12,6 +12,8 @@ namespace {
 // A buffer may be bound at a multiple of this, on any device.
 constexpr uint64_t kBindingStepBytes = 256;
 constexpr uint64_t kLargestTexelBytes = 16;
+// Waking a thread takes as long as a tenth of a token. A phone's battery matters more than that.
+constexpr std::chrono::milliseconds kSpinPeriod{5};
 
 const Storage& storage_of(const HostMemory& host) {
   return *static_cast<const HostStorage&>(host).storage;
@@ -144,8 +146,15 @@ uint64_t Stream::submit(const Command& command, uint64_t after) {
 
 // With the mutex, or as one of its waiters.
 Result Stream::await(Batch& batch) {
-  const Result result =
-      context_.vk.WaitForFences(context_.device, 1, &batch.fence.get(), 1, UINT64_MAX);
+  const auto wait_for = [&](uint64_t most_ns) {
+    return context_.vk.WaitForFences(context_.device, 1, &batch.fence.get(), 1, most_ns);
+  };
+  Result result = kTimeout;
+  if (context_.offer.is_discrete && bounce_) {
+    const Clock::time_point end = Clock::now() + kSpinPeriod;
+    while ((result = wait_for(0)) == kTimeout && Clock::now() < end) continue;
+  }
+  if (result == kTimeout) result = wait_for(UINT64_MAX);
   for (uint64_t known = reached_; result == 0 && known < batch.value;) {
     reached_.compare_exchange_weak(known, batch.value);
   }

@@ -12,11 +12,12 @@ using Flags = uint32_t;
 using Dispatchable = void*;
 using Object = uint64_t;
 
-constexpr Result kErrorOutOfHostMemory = -1, kErrorOutOfDeviceMemory = -2, kErrorDeviceLost = -4,
-                 kErrorTooManyObjects = -10;
+constexpr Result kTimeout = 2, kErrorOutOfHostMemory = -1, kErrorOutOfDeviceMemory = -2,
+                 kErrorDeviceLost = -4, kErrorTooManyObjects = -10;
 constexpr uint32_t kApiVersion11 = 0x401000, kQueueFamilyIgnored = ~0U;
 constexpr uint64_t kWholeSize = ~uint64_t{0};
-constexpr uint32_t kPhysicalDeviceTypeIntegratedGpu = 1, kPhysicalDeviceTypeCpu = 4;
+constexpr uint32_t kPhysicalDeviceTypeIntegratedGpu = 1, kPhysicalDeviceTypeDiscreteGpu = 2,
+                   kPhysicalDeviceTypeCpu = 4;
 constexpr Flags kQueueGraphics = 1, kQueueCompute = 2, kQueueTransfer = 4;
 constexpr Flags kMemoryPropertyDeviceLocal = 1, kMemoryPropertyHostVisible = 2,
                 kMemoryPropertyHostCoherent = 4, kMemoryPropertyHostCached = 8;

@@ -26,11 +26,21 @@ public final class Engine implements AutoCloseable {
     MAPPED
   }
 
+  /** The values of {@code flashmem_api}. */
+  public enum Api {
+    /** OpenCL, unless that has no device, or cannot run an empty engine's package. */
+    AUTO,
+    OPENCL,
+    VULKAN
+  }
+
   /** An engine's options. Zero is the default of each number. */
   public static final class Builder {
     private long budgetBytes;
     private Device device = Device.ANY;
     private UploadRoute uploadRoute = UploadRoute.AUTO;
+    private Api api = Api.AUTO;
+    private boolean startEarly;
     private int maxQueuedLaunches;
     private long maxQueuedFlops;
     private byte[] cacheDir;
@@ -48,6 +58,20 @@ public final class Engine implements AutoCloseable {
 
     public Builder uploadRoute(UploadRoute route) {
       uploadRoute = route;
+      return this;
+    }
+
+    public Builder api(Api api) {
+      this.api = api;
+      return this;
+    }
+
+    /**
+     * A load that compiles then returns with its first kernel, and a run waits for each later one
+     * as it gets there. A kernel that the driver rejects fails the runs and not the load.
+     */
+    public Builder startEarly(boolean early) {
+      startEarly = early;
       return this;
     }
 
@@ -76,7 +100,9 @@ public final class Engine implements AutoCloseable {
               uploadRoute.ordinal(),
               maxQueuedLaunches,
               maxQueuedFlops,
-              cacheDir));
+              cacheDir,
+              api.ordinal(),
+              startEarly));
     }
   }
 
@@ -113,6 +139,16 @@ public final class Engine implements AutoCloseable {
 
   public String getDeviceName() {
     return new String(deviceName(handle), UTF_8);
+  }
+
+  /** The one in use, which a load may have changed. */
+  public Api getApi() {
+    return Api.values()[(int) api(handle)];
+  }
+
+  /** Why {@link Api#AUTO} did not take the other API, if it tried that, and otherwise "". */
+  public String getApiReason() {
+    return new String(apiReason(handle), UTF_8);
   }
 
   /** 0 for no limit. */
@@ -170,7 +206,14 @@ public final class Engine implements AutoCloseable {
   }
 
   private static native long create(
-      long budgetBytes, int device, int route, int launches, long flops, byte[] cacheDir);
+      long budgetBytes,
+      int device,
+      int route,
+      int launches,
+      long flops,
+      byte[] cacheDir,
+      int api,
+      boolean startEarly);
 
   private static native void release(long handle);
 
@@ -179,6 +222,10 @@ public final class Engine implements AutoCloseable {
   private native long loadMemory(long handle, ByteBuffer memory);
 
   private native byte[] deviceName(long handle);
+
+  private native long api(long handle);
+
+  private native byte[] apiReason(long handle);
 
   private native long budgetBytes(long handle);
 

@@ -1,0 +1,41 @@
+"""With FLASHMEM_TEST_API=vulkan, whatever a test compiles or assembles is for Vulkan alone.
+
+It then runs under the validation layer, and any message of that fails the test.
+"""
+
+import dataclasses
+import os
+
+ON_VULKAN = os.environ.get("FLASHMEM_TEST_API") == "vulkan"
+VALIDATION = {
+    "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+    "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
+}
+
+
+def is_complaint(text):
+    return any(f"Validation {kind}" in text for kind in ("Error", "Warning", "Performance"))
+
+
+def enter():
+    from flashmem_tvm.codegen.targets import TARGETS, Api
+    from flashmem_tvm.compiler import api, options
+    from flashmem_tvm.relax_build import offload
+
+    os.environ.update(VALIDATION)
+    api.compile.__kwdefaults__["api"] = offload.transform.__kwdefaults__["api"] = "vulkan"
+    parse = options.Options.parse
+    parse.__defaults__ = (*parse.__defaults__[:-1], "vulkan")
+    TARGETS.update({name: dataclasses.replace(t, api=Api.VULKAN) for name, t in TARGETS.items()})
+
+
+def on_vulkan(kernel, keeps_source=False):
+    """One of the hand-made packages' kernels."""
+    from tests.vulkan.shaders import shader_of
+
+    shader = shader_of(kernel.name, kernel.group_size)
+    return dataclasses.replace(kernel, source=kernel.source * keeps_source, shader=shader)
+
+
+def for_api(kernel):
+    return on_vulkan(kernel) if ON_VULKAN else kernel

@@ -1,0 +1,52 @@
+"""The forwarding Vulkan loader. Pass `host=vulkan_spy.host` to `load` or `Engine`."""
+
+import ctypes
+import shutil
+
+import pytest
+import tvm_ffi
+
+from flashmem_tvm.runtime import Host, devices, native_dir
+from flashmem_tvm.runtime.host import BINDING
+from tests.runtime.builds import build
+from tests.runtime.spy import Spy
+
+ROLES = {"itself": 0, "baseline": 1, "card": 2}
+_OWN = (
+    *("role", "padding_bytes", "reject_at", "hold_from"),
+    *("recordings", "barriers", "skip_barriers", "imports"),
+)
+
+
+class VulkanSpy(Spy):
+    """native/vulkan_spy.cc describes each field."""
+
+    _fields_ = (
+        ("on_allocation", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in _OWN),
+        ("failed", ctypes.c_char * 2048),
+    )
+
+
+@pytest.fixture(scope="session")
+def loaded_vulkan_spy(tmp_path_factory):
+    library = build("vulkan_spy")
+    # A runtime opens one loader for good, so the spy gets a copy of the runtime to itself.
+    copy = shutil.copy(native_dir() / "lib" / BINDING, tmp_path_factory.mktemp("spy"))
+    host = Host(tvm_ffi.load_module(copy))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLASHMEM_VULKAN_LIBRARY", str(library))
+        devices(host, "vulkan")
+    state = ctypes.CDLL(str(library)).spy_state
+    state.restype = ctypes.c_void_p
+    spy = VulkanSpy.from_address(state())
+    spy.host, spy.library = host, library
+    return spy
+
+
+@pytest.fixture
+def vulkan_spy(loaded_vulkan_spy):
+    """Starts with every count at 0 and no disturbance, and fails a test that leaks an object."""
+    ctypes.memset(ctypes.addressof(loaded_vulkan_spy), 0, ctypes.sizeof(VulkanSpy))
+    yield loaded_vulkan_spy
+    assert (loaded_vulkan_spy.objects, loaded_vulkan_spy.device_bytes) == (0, 0)

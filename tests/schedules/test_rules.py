@@ -17,9 +17,12 @@ from tests.frontends.harness import assert_close, run_onnxruntime
 from tests.small_models import dense
 
 ROOT = Path(__file__).parents[2]
+from tests.vulkan.mode import ON_VULKAN
 
 
 def under_oclgrind(*arguments):
+    if ON_VULKAN:
+        pytest.skip("Oclgrind is for OpenCL")
     """What Python prints, and what Oclgrind complains of."""
     command = ["oclgrind", "--data-races", "--check-api", sys.executable, *map(str, arguments)]
     environment = os.environ | {"FLASHMEM_CACHE_DIR": ""}

@@ -1,6 +1,7 @@
 """With FLASHMEM_TEST_API=vulkan, whatever a test compiles or assembles is for Vulkan alone.
 
-It then runs under the validation layer, and any message of that fails the test.
+It then runs under the validation layer, and any message of that fails the test. The device takes
+all of the allowance for padding, so that a smallest budget has no room to spare, as on OpenCL.
 """
 
 import dataclasses
@@ -21,8 +22,10 @@ def enter():
     from flashmem_tvm.codegen.targets import TARGETS, Api
     from flashmem_tvm.compiler import api, options
     from flashmem_tvm.relax_build import offload
+    from tests.runtime.builds import build
 
-    os.environ.update(VALIDATION)
+    spy = {"FLASHMEM_VULKAN_LIBRARY": str(build("vulkan_spy")), "FLASHMEM_SPY_PADS": "1"}
+    os.environ.update(VALIDATION | spy)
     api.compile.__kwdefaults__["api"] = offload.transform.__kwdefaults__["api"] = "vulkan"
     parse = options.Options.parse
     parse.__defaults__ = (*parse.__defaults__[:-1], "vulkan")

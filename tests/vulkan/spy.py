@@ -13,7 +13,7 @@ from tests.runtime.spy import Spy
 
 ROLES = {"itself": 0, "baseline": 1, "card": 2}
 _OWN = (
-    *("role", "padding_bytes", "reject_at", "hold_from"),
+    *("role", "padding_bytes", "takes_allowance", "reject_at", "hold_from"),
     *("recordings", "barriers", "skip_barriers", "imports"),
 )
 
@@ -30,9 +30,10 @@ class VulkanSpy(Spy):
 
 @pytest.fixture(scope="session")
 def loaded_vulkan_spy(tmp_path_factory):
-    library = build("vulkan_spy")
     # A runtime opens one loader for good, so the spy gets a copy of the runtime to itself.
-    copy = shutil.copy(native_dir() / "lib" / BINDING, tmp_path_factory.mktemp("spy"))
+    folder = tmp_path_factory.mktemp("spy")
+    library = shutil.copy(build("vulkan_spy"), folder)
+    copy = shutil.copy(native_dir() / "lib" / BINDING, folder)
     host = Host(tvm_ffi.load_module(copy))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLASHMEM_VULKAN_LIBRARY", str(library))

@@ -15,6 +15,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "base/format.h"
 #include "device/vulkan/api.h"
 #include "spy.h"
 
@@ -28,16 +29,22 @@ enum Role : int64_t { kItself, kBaseline, kCard };
 struct State : SpyState {
   std::atomic<int64_t> role;           // Starts as FLASHMEM_SPY_ROLE gives it.
   std::atomic<int64_t> padding_bytes;  // Added to each image.
-  std::atomic<int64_t> reject_at;      // The value of `source_builds` that the compiler rejects.
-  std::atomic<int64_t> hold_from;      // Builds from this value on wait until it is 0.
+  std::atomic<int64_t>
+      takes_allowance;             // Pads as much as a package allows for. Or FLASHMEM_SPY_PADS.
+  std::atomic<int64_t> reject_at;  // The value of `source_builds` that the compiler rejects.
+  std::atomic<int64_t> hold_from;  // Builds from this value on wait until it is 0.
   std::atomic<int64_t> recordings, barriers, skip_barriers, imports;
   char failed[2048];  // The name of each function that has been made to fail.
 } state;
 
 const bool configured = [] {
   if (const char* role = std::getenv("FLASHMEM_SPY_ROLE")) state.role = std::atoi(role);
+  state.takes_allowance = std::getenv("FLASHMEM_SPY_PADS") != nullptr;
   return true;
 }();
+
+constexpr uint64_t kStepBytes = 64 << 10;
+thread_local uint64_t tiled_bytes;  // Of the image that was made last.
 
 Api real;
 std::recursive_mutex mutex;
@@ -163,13 +170,27 @@ Result act(Tag<&Api::CreateBuffer>, Dispatchable device, const BufferCreateInfo*
 Result act(Tag<&Api::CreateImage>, Dispatchable device, const ImageCreateInfo* given,
            const void* allocator, Object* made) {
   const ImageCreateInfo info = unshared(*given);
+  const auto [width, rows, depth] = info.extent;
+  const uint64_t tile_rows = rows > 64 ? 128 : rows > 32 ? 64 : rows > 16 ? 32 : 16;
+  const uint64_t texel_bytes = info.format == kFormatR8g8b8a8Unorm        ? 4
+                               : info.format == kFormatR16g16b16a16Sfloat ? 8
+                                                                          : 16;
+  tiled_bytes = flashmem::round_up(rows, tile_rows) * flashmem::round_up(width, 64) * texel_bytes;
   return real.CreateImage(device, &info, allocator, made);
 }
 
 void act(Tag<&Api::GetImageMemoryRequirements>, Dispatchable device, Object image,
          MemoryRequirements* needs) {
   real.GetImageMemoryRequirements(device, image, needs);
+  if (state.takes_allowance)
+    *needs = {flashmem::round_up(tiled_bytes, kStepBytes), kStepBytes, needs->memoryTypeBits};
   needs->size += state.padding_bytes;
+}
+
+void act(Tag<&Api::GetBufferMemoryRequirements>, Dispatchable device, Object buffer,
+         MemoryRequirements* needs) {
+  real.GetBufferMemoryRequirements(device, buffer, needs);
+  if (state.takes_allowance) needs->alignment = kStepBytes;
 }
 
 Result act(Tag<&Api::AllocateMemory>, Dispatchable device, const MemoryAllocateInfo* info,

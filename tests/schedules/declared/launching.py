@@ -16,6 +16,8 @@ from flashmem_tvm.codegen.targets import TARGETS
 from flashmem_tvm.ir.encodings import TEXEL_BYTES
 from flashmem_tvm.schedules.declared import write_declared
 from flashmem_tvm.schedules.writer import INTEGER_PAGE_WIDTH_TEXELS
+from tests.vulkan import launching as vulkan
+from tests.vulkan.mode import ON_VULKAN
 
 GPU = TARGETS["gpu"]
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
@@ -103,24 +105,37 @@ driver = functools.cache(Driver)
 
 def launch(kernel, target, operands, **sizes):
     """Arrays that the kernel writes are changed in place. One of two axes gives its stride."""
-    written, device = write_declared(kernel, target), driver()
+    written = write_declared(kernel, target)
     assert written.code.group_size <= target.max_group_size
     strides = {f"{name}_stride": x.shape[1] for name, x in operands.items() if np.ndim(x) == 2}
     sizes, arrays = strides | sizes, [operands[each.name] for each in written.memories]
     lead = np.full(LEAD_BYTES, FILLER, np.uint8)
     contents = [np.concatenate([lead, np.frombuffer(x.tobytes(), np.uint8)]) for x in arrays]
+    numbers, groups = (
+        [int(sizes[name]) for name in written.sizes],
+        int(written.recipe.groups(sizes)),
+    )
+    if ON_VULKAN:
+        vulkan.run(written, contents, LEAD_BYTES, numbers, groups)
+    else:
+        run_on_opencl(written, target, contents, numbers, groups)
+    for memory, data, x in zip(written.memories, contents, arrays, strict=True):
+        if memory.is_written:
+            assert (data[:LEAD_BYTES] == FILLER).all()
+            x[...] = data[LEAD_BYTES:].view(x.dtype).reshape(x.shape)
+
+
+def run_on_opencl(written, target, contents, sizes, groups):
+    device = driver()
     handles = [
         (device.image if memory.is_texture else device.buffer)(data)
         for memory, data in zip(written.memories, contents, strict=True)
     ]
     offsets = [LEAD_BYTES // each.unit_bytes for each in written.memories]
-    numbers = map(c_int, (*offsets, *(int(sizes[name]) for name in written.sizes)))
-    device.run(written.code, target, [*handles, *numbers], int(written.recipe.groups(sizes)))
-    for memory, handle, data, x in zip(written.memories, handles, contents, arrays, strict=True):
+    device.run(written.code, target, [*handles, *map(c_int, (*offsets, *sizes))], groups)
+    for memory, handle, data in zip(written.memories, handles, contents, strict=True):
         if memory.is_written:
             device.read(handle, data)
-            assert (data[:LEAD_BYTES] == FILLER).all()
-            x[...] = data[LEAD_BYTES:].view(x.dtype).reshape(x.shape)
         device.call("ReleaseMemObject", handle)
 
 

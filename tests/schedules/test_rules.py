@@ -15,9 +15,9 @@ from flashmem_tvm.package.file import read_program, replace_program
 from flashmem_tvm.schedules import RULES
 from tests.frontends.harness import assert_close, run_onnxruntime
 from tests.small_models import dense
+from tests.vulkan.mode import ON_VULKAN
 
 ROOT = Path(__file__).parents[2]
-from tests.vulkan.mode import ON_VULKAN
 
 
 def under_oclgrind(*arguments):

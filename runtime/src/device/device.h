@@ -139,7 +139,7 @@ class Device : public Resource {
   // What the API calls the feature behind `has_fp16`.
   virtual const char* half_arithmetic_name() const = 0;
 
-  // What the driver rounds a large allocation up to, or the least that is worth one, or 0. Such a
+  // What the driver rounds a large allocation up to without saying so, if that is much. Such a
   // device must let one range of a buffer or image be uploaded while kernels read another.
   virtual uint64_t allocation_step_bytes() const = 0;
 

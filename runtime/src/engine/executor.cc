@@ -364,7 +364,7 @@ uint64_t Executor::launch(Lock& lock, Cursor& cursor, bool must_signal) {
       queue_.flush();
       // The first flushes come sooner, since the device has nothing else to do.
       cursor.next_flush = cursor.launches - 1 +
-                          std::min(kFirstFlush + cursor.launches, device_.launches_per_flush());
+                          std::min(kFirstFlush + 4 * cursor.launches, device_.launches_per_flush());
     }
   }
   ++run.next_launch;

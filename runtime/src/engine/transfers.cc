@@ -65,7 +65,7 @@ class RowReader final : public Job {
     const uint64_t read_bytes = read(piece, staging.data(), lane);
     const uint64_t offset = lookup_.arena_offset + piece * rows_per_piece_ * table_.row_bytes;
     staging.occupy(queue_, queue_.upload(run_.memory(), offset, rows_in(piece) * table_.row_bytes,
-                                         *staging.memory, staging.data(), 0));
+                                         staging.memory(), staging.data(), 0));
     queue_.flush();
     return read_bytes;
   }
@@ -115,7 +115,7 @@ class OutputCopier final : public Job {
   uint64_t run(size_t piece, Staging& staging, size_t /*lane*/) override {
     const uint64_t offset = piece * piece_bytes_;
     const uint64_t size_bytes = std::min(piece_bytes_, size_bytes_ - offset);
-    queue_.download(arena_, offset_ + offset, size_bytes, *staging.memory, staging.data());
+    queue_.download(arena_, offset_ + offset, size_bytes, staging.memory(), staging.data());
     std::memcpy(static_cast<uint8_t*>(to_) + offset, staging.data(), size_bytes);
     return 0;
   }

@@ -7,7 +7,6 @@ namespace flashmem {
 namespace {
 
 constexpr float kHalfLifeTokens = 8;
-constexpr uint64_t kMostSlabSlots = 32, kMostSlabBytes = 64 << 20;
 
 bool fits_one_slab(const Device& device, const SlotClass& slot_class, uint64_t count) {
   const flashmem_device_info& info = device.info();
@@ -126,7 +125,8 @@ Slot* ExpertCache::find_slot(Model& model, uint32_t slot_class) {
   const uint64_t room = model.allotment.cache_slots(slot_class) - model.classes[slot_class].slots;
   if (room == 0 || (coldest && !coldest->model)) return coldest;
   const SlotClass& record = model.package.program.slot_classes[slot_class];
-  add_slab(model, slot_class, std::min(room, slab_slots(device_, record)));
+  const uint64_t stated = model.package.needs.classes[slot_class].slab_slots;
+  add_slab(model, slot_class, std::min(room, stated != 0 ? stated : slab_slots(device_, record)));
   return model.cache_slots.back().get();
 }
 
@@ -216,6 +216,16 @@ void ExpertCache::fit(Lock& lock, Model& model) {
   for (size_t slot_class = 0; slot_class < model.classes.size(); ++slot_class) {
     if (is_over(slot_class))
       drop(lock, model, [&](const Slot& slot) { return is_over(slot.serves); });
+    // Growing makes another short slab, and the budget has the padding of only one.
+    const uint64_t full = model.package.needs.classes[slot_class].slab_slots;
+    const auto is_short = [&](const Slot& slot) {
+      return slot.serves == slot_class && slot.slab_slots < full;
+    };
+    if (full > 1 && model.classes[slot_class].slots < model.allotment.cache_slots(slot_class) &&
+        std::any_of(model.cache_slots.begin(), model.cache_slots.end(),
+                    [&](const auto& slot) { return is_short(*slot); })) {
+      drop(lock, model, is_short);
+    }
   }
 }
 

@@ -78,21 +78,32 @@ void Streamer::resize_staging(Lock& lock, uint64_t chunks, uint64_t chunk_bytes)
   if (chunks == chunk_count_ && chunk_bytes == chunk_bytes_) return;
   pause(lock);
   resume();
-  while (chunk_count_ > (chunk_bytes == chunk_bytes_ ? chunks : 0)) {
-    std::optional<Staging>& staging = staging_[--chunk_count_];
-    staging->settle();
-    staging.reset();
+  // A bank is made again if its size changes.
+  const uint64_t shared = chunk_bytes == chunk_bytes_ ? std::min(chunks, chunk_count_) : 0;
+  const uint64_t kept = shared - shared % kChunksPerBank;
+  for (size_t i = kept; i < chunk_count_; ++i) staging_[i]->settle();
+  for (size_t i = kept / kChunksPerBank; i < banks_.size(); ++i) {
+    banks_[i].memory.reset();
+    banks_[i].chunks = 0;
   }
+  while (chunk_count_ > kept) staging_[--chunk_count_].reset();
   chunk_bytes_ = chunk_bytes;
   for (; chunk_count_ < chunks; ++chunk_count_) {
-    staging_[chunk_count_].emplace().charge = Charge(ledger_, chunk_bytes);
+    Staging& staging = staging_[chunk_count_].emplace();
+    staging.charge = Charge(ledger_, chunk_bytes);
+    staging.bank = &banks_[chunk_count_ / kChunksPerBank];
+    staging.offset = staging.bank->chunks++ * chunk_bytes;
   }
 }
 
+void Streamer::allocate(Bank& bank) const {
+  const std::lock_guard creating(bank.creation);
+  if (!bank.memory && bank.chunks != 0)
+    bank.memory = device_.make_host_memory(bank.chunks * chunk_bytes_);
+}
+
 void Streamer::complete_staging() {
-  for (size_t i = 0; i < chunk_count_; ++i) {
-    if (!staging_[i]->taken && !staging_[i]->memory) prepare(*staging_[i]);
-  }
+  for (Bank& bank : banks_) allocate(bank);
 }
 
 void Streamer::set_trace(Lock& lock, Trace* trace) {
@@ -157,7 +168,7 @@ Staging* Streamer::find_staging() {
 }
 
 void Streamer::prepare(Staging& staging) const {
-  if (!staging.memory) staging.memory = device_.make_host_memory(chunk_bytes_);
+  allocate(*staging.bank);
   try {
     if (staging.busy_on) staging.busy_on->wait(staging.busy_until);
   } catch (...) {
@@ -280,8 +291,8 @@ void Streamer::run_chunk(Lock& lock, Staging& staging, size_t lane) {
       if (mapping) {
         ready = mapping->unmap();
       } else {
-        ready =
-            queue.upload(memory_of(slot), slot_offset, size_bytes, *staging.memory, data, released);
+        ready = queue.upload(memory_of(slot), slot_offset, size_bytes, staging.memory(), data,
+                             released);
         staging.occupy(queue, ready);
       }
       queue.flush();

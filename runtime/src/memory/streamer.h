@@ -17,13 +17,24 @@ namespace flashmem {
 
 constexpr size_t kMaxReaders = kMaxStagingChunks / 2;
 
+// Four chunks fill a huge page, which a disk fills sooner than scattered ones.
+constexpr size_t kChunksPerBank = 4;
+
+// The pinned memory of neighbouring chunks.
+struct Bank {
+  std::mutex creation;                 // Among readers, guards `memory`.
+  std::unique_ptr<HostMemory> memory;  // Made on first use.
+  uint64_t chunks = 0;
+};
+
 // One chunk of pinned memory, used by one thread at a time.
 struct Staging {
   Charge charge;
-  std::unique_ptr<HostMemory> memory;  // Made on first use.
-  Queue* busy_on = nullptr;            // The queue that last copied from or to it, if any,
-  uint64_t busy_until = 0;             // and that command's value.
-  uint64_t returned_at = 0;            // Guarded by the engine's mutex, like `taken`.
+  Bank* bank = nullptr;
+  uint64_t offset = 0;
+  Queue* busy_on = nullptr;  // The queue that last copied from or to it, if any,
+  uint64_t busy_until = 0;   // and that command's value.
+  uint64_t returned_at = 0;  // Guarded by the engine's mutex, like `taken`.
   bool taken = false;
 
   void occupy(Queue& queue, uint64_t value) {
@@ -33,8 +44,10 @@ struct Staging {
   void settle() noexcept {
     if (Queue* queue = std::exchange(busy_on, nullptr)) queue->settle(busy_until);
   }
+  const HostMemory& memory() const { return *bank->memory; }
   uint8_t* data() const {
-    return memory->data() + (-reinterpret_cast<uintptr_t>(memory->data()) & (kBlockBytes - 1));
+    uint8_t* start = memory().data() + offset;
+    return start + (-reinterpret_cast<uintptr_t>(start) & (kBlockBytes - 1));
   }
 };
 
@@ -100,6 +113,7 @@ class Streamer {
   void serve(size_t lane);
   void stop();
   Staging* find_staging();
+  void allocate(Bank& bank) const;
   void prepare(Staging& staging) const;
   void give_back(Staging& staging);
   void pause(Lock& lock);
@@ -128,6 +142,7 @@ class Streamer {
 
   // Guarded by mutex_.
   std::array<std::optional<Staging>, 2 * kMaxReaders> staging_;
+  std::array<Bank, 2 * kMaxReaders / kChunksPerBank> banks_;  // Destroyed before the charges are.
   Slot* first_queued_ = nullptr;
   Slot* last_queued_ = nullptr;
   Batch* batch_ = nullptr;

@@ -22,6 +22,11 @@ uint64_t with_allowance(const Extent& extent, bool /*is_slot*/) {
 
 }  // namespace
 
+uint64_t Footprint::most_padding_bytes(const Extent& extent) const {
+  return std::max(kMostTileRows * extent.row_bytes() + kStepBytes + kRecordBytes,
+                  size_of(extent, true) - extent.size_bytes);
+}
+
 Footprint Footprint::stated(const Program& program) {
   if (program.apis() & FLASHMEM_API_VULKAN) return {with_allowance, kVulkanDeviceBytes};
   return {[](const Extent& extent, bool) { return extent.size_bytes; }, 0};

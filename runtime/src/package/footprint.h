@@ -15,6 +15,10 @@ struct Footprint {
   // `is_slot` is false for what kernels write.
   std::function<uint64_t(const Extent& extent, bool is_slot)> size_of;
   uint64_t device_bytes;  // What the open device holds for itself.
+
+  bool pads() const { return device_bytes != 0; }
+  // The most that padding adds to any number of these in one buffer or image.
+  uint64_t most_padding_bytes(const Extent& extent) const;
 };
 
 }  // namespace flashmem

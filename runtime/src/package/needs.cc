@@ -38,6 +38,19 @@ uint64_t count_pieces(const Program& program, const Entry& entry) {
   return pieces;
 }
 
+// Slabs also keep a mixture under the 4,096 allocations that are all a Vulkan device must allow.
+uint64_t slab_slots(const Program& program, size_t slot_class) {
+  constexpr uint64_t kAssuredRows = 4096;
+  const SlotClass& extent = program.slot_classes[slot_class];
+  uint64_t count = std::min(kMostSlabSlots, kMostSlabBytes / extent.size_bytes);
+  if (extent.format != Format::kBuffer) count = std::min(count, kAssuredRows / extent.rows());
+  for (const PageSet& set : program.sets) {
+    if (program.pages[set.first_page].slot_class == slot_class)
+      count = std::min<uint64_t>(count, set.members);
+  }
+  return std::max<uint64_t>(count, 1);
+}
+
 }  // namespace
 
 Needs::Needs(const Program& program, const Footprint& footprint)
@@ -69,7 +82,15 @@ Needs::Needs(const Program& program, const Footprint& footprint)
   }
   for (size_t i = 0; i < classes.size(); ++i) {
     ClassNeeds& needs = classes[i];
-    needs.slot_bytes = cost(program.slot_classes[i]);
+    const SlotClass& extent = program.slot_classes[i];
+    needs.slot_bytes = cost(extent);
+    if (needs.chosen_pages != 0 && footprint.pads()) {
+      needs.slab_slots = slab_slots(program, i);
+      const uint64_t padding_bytes = footprint.most_padding_bytes(extent);
+      const uint64_t shared_bytes = extent.size_bytes + padding_bytes / needs.slab_slots + 1;
+      needs.slot_bytes = std::min(needs.slot_bytes, shared_bytes + kSlotRecordBytes);
+      slab_spare_bytes += padding_bytes;
+    }
     min_slot_bytes += std::min(needs.min_slots * needs.slot_bytes, needs.page_bytes);
     all_page_bytes += needs.page_bytes;
     min_slot_bytes += needs.chosen_pages != 0 ? needs.slot_bytes : 0;

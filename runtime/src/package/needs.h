@@ -12,12 +12,16 @@ constexpr uint64_t kStagedOutputBytes = 1 << 20;
 // Table rows that one reader fetches at a time, if staging holds that many.
 constexpr uint64_t kRowsPerPiece = 16;
 
+constexpr uint64_t kMostSlabSlots = 32, kMostSlabBytes = 64 << 20;
+
 struct ClassNeeds {
   uint64_t min_slots = 0;   // The most pages in overlapping visits.
   uint64_t slot_bytes = 0;  // The cost of one streaming slot.
   uint64_t page_bytes = 0;  // The cost of keeping every page.
   // A class of sets has this many pages instead. They are cached, in slots of `slot_bytes`.
   uint64_t chosen_pages = 0;
+  // Unless 0, this many of those share a slab and its padding. One slab may have fewer.
+  uint64_t slab_slots = 0;
 };
 
 struct Needs {
@@ -33,6 +37,7 @@ struct Needs {
   uint64_t min_slot_bytes = 0;
   uint64_t all_page_bytes = 0;    // Of the pages that are visited.
   uint64_t all_chosen_bytes = 0;  // Of a slot for each of the others.
+  uint64_t slab_spare_bytes = 0;  // The padding of those with fewer.
   uint64_t pieces = 0;            // Jobs for the readers in a first run, at most.
 };
 

@@ -21,7 +21,9 @@ struct Package {
   Package& operator=(const Package&) = delete;
 
   // Held from load to close.
-  uint64_t fixed_bytes() const { return bookkeeping_bytes + state_bytes + program.reserved_bytes; }
+  uint64_t fixed_bytes() const {
+    return bookkeeping_bytes + needs.slab_spare_bytes + state_bytes + program.reserved_bytes;
+  }
   // What each state after the first adds.
   uint64_t further_state_bytes() const {
     return state_bytes + program.state_parts.size() * kSlotRecordBytes;

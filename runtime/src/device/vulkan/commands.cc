@@ -63,7 +63,16 @@ class CommandList::Recorder {
 
   void record(const Command& command) {
     const bool is_timed = command.signals && target_.queries;
-    if (is_timed || conflicts(command)) barrier();
+    const bool computes = command.kind == Command::kDispatch;
+    if (std::exchange(computed_, computes) != computes && !is_first_) {
+      barrier();
+    } else if (computes && (is_timed || conflicts(command))) {
+      barrier(kPipelineStageComputeShader, kAccessShaderWrite, kPipelineStageComputeShader,
+              kAccessShaderRead | kAccessShaderWrite);
+    } else if (is_timed || conflicts(command)) {
+      barrier();
+    }
+    is_first_ = false;
     for_each_use(command, [&](const Storage* storage, bool is_written) {
       used_[used_count_++] = {storage, is_written};
     });
@@ -78,7 +87,7 @@ class CommandList::Recorder {
   }
 
   void end() {
-    if (host_reads_) barrier(kPipelineStageHost, kAccessHostRead);
+    if (host_reads_) barrier(stages_, writes_, kPipelineStageHost, kAccessHostRead);
   }
 
  private:
@@ -106,12 +115,12 @@ class CommandList::Recorder {
     return found;
   }
 
-  void barrier() { barrier(stages_, reads_ | writes_); }
-  void barrier(Flags later_stages, Flags later_access) {
+  void barrier() { barrier(stages_, writes_, stages_, reads_ | writes_); }
+  void barrier(Flags stages, Flags access, Flags later_stages, Flags later_access) {
     MemoryBarrier all;
-    all.srcAccessMask = writes_;
+    all.srcAccessMask = access;
     all.dstAccessMask = later_access;
-    vk_.CmdPipelineBarrier(buffer_, stages_, later_stages, 0, 1, &all, 0, nullptr, 0, nullptr);
+    vk_.CmdPipelineBarrier(buffer_, stages, later_stages, 0, 1, &all, 0, nullptr, 0, nullptr);
     used_count_ = 0;
   }
 
@@ -194,6 +203,8 @@ class CommandList::Recorder {
   const Flags stages_, reads_, writes_;
   std::array<Used, kMostDescriptors + 2 * kMostCommands> used_;  // Since the last barrier.
   size_t used_count_ = 0;
+  bool is_first_ = true;
+  bool computed_ = false;  // The last command was a dispatch.
   bool host_reads_ = false;
 };
 

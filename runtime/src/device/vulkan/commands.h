@@ -43,7 +43,8 @@ class CommandList {
   void drop_last() { --count_; }
   void clear() { count_ = bindings_ = integers_ = 0; }
   uint64_t digest() const;
-  // Puts a barrier first, and before each command that conflicts with one since the last barrier.
+  // Puts a barrier first, between dispatches and copies, and before each command that conflicts
+  // with one since the last barrier.
   void record(const Context& context, const Target& target) const;
 
  private:

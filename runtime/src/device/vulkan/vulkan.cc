@@ -22,8 +22,7 @@ class VulkanDevice final : public Device {
 
   const flashmem_device_info& info() const override { return context_.offer.info; }
   const char* half_arithmetic_name() const override { return "shaderFloat16"; }
-  // Slabs keep a mixture's experts under the 4,096 allocations that a device must allow.
-  uint64_t allocation_step_bytes() const override { return 16 << 20; }
+  uint64_t allocation_step_bytes() const override { return 0; }
   uint64_t own_bytes() const override { return kVulkanDeviceBytes; }
   uint64_t size_of(const Extent& extent, Use use) const override {
     return allocator_.size_of(extent, use);

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+import tvm_ffi
 import tvm
 
 from flashmem_tvm.ir.calls import packed_name
@@ -47,7 +48,8 @@ class PageLayout:
 
 
 def size_bytes(weight: Weight) -> int:
-    return math.prod(weight.shape) * np.dtype(weight.dtype).itemsize
+    """Its type may be one that only TVM has, such as uint5."""
+    return math.prod(weight.shape) * tvm_ffi.dtype(weight.dtype).bits // 8
 
 
 def PackPages(weights: Weights, page_bytes: int) -> tvm.transform.Pass:

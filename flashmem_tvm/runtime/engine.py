@@ -137,8 +137,8 @@ def load(
 
 
 def api_for(path: PackagePath, asked: str) -> str:
-    """Spares an engine opening OpenCL only to leave it, which can take longer than all the rest."""
-    return "vulkan" if asked == "auto" and inspect(path).apis == ("vulkan",) else asked
+    """Spares an engine opening an API that the package lacks, which can take longer than the load."""
+    return apis[0] if asked == "auto" and len(apis := inspect(path).apis) == 1 else asked
 
 
 def devices(host: Host | None = None, api: str = "opencl") -> list[Device]:

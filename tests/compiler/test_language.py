@@ -36,6 +36,7 @@ def test_weights_keep_their_size_and_are_stored_once(folder, kind, tmp_path):
     assert sum(page.size_bytes for page in pages) < 1.1 * info.weight_bytes
 
 
+@pytest.mark.opencl
 def test_each_option_lowers_the_smallest_budget(folder, tmp_path):
     least = compiled(folder, tmp_path).min_budget_bytes
     for option in ({"chunk": 8}, {"max_length": 32}, {"cache": "int8"}, {"page_size": "64KiB"}):

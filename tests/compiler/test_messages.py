@@ -58,6 +58,7 @@ def test_a_weight_that_is_lost_or_left_wide_gets_one_notice(model, weights, expe
     assert [expected in each for each in notices] == [True] * (expected is not None)
 
 
+@pytest.mark.opencl
 @pytest.mark.parametrize(
     ("rows", "width", "remedy", "other_rows", "page_size"),
     [(4, 768, "smaller page size", 4, "64KiB"), (8192, 64, "smaller inputs", 512, None)],

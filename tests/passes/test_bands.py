@@ -64,6 +64,7 @@ CASES = {
 }
 
 
+@pytest.mark.opencl
 @pytest.mark.parametrize(("build", "shape", "runs", "options"), CASES.values(), ids=CASES)
 def test_bands_halve_the_arena_and_keep_the_answer(
     build, shape, runs, options, tmp_path, monkeypatch
@@ -91,6 +92,7 @@ def test_a_small_run_does_a_small_share_of_the_work(tmp_path, monkeypatch):
     assert small == pytest.approx(large / 10, rel=0.01)
 
 
+@pytest.mark.opencl
 def test_a_wide_layer_is_banded_by_default_and_inspect_names_what_is_left(tmp_path):
     flashmem.compile(feed_forward(), tmp_path / "m.fmem", shapes={"x": (1, 32768, 24)})
     told = json.loads(printed("inspect", tmp_path / "m.fmem", "--json"))

@@ -87,6 +87,7 @@ def test_batch_norm_is_folded_into_the_convolutions_weights(tmp_path):
     assert_close(run_on_device(model, inputs, tmp_path), run_onnxruntime(model, inputs))
 
 
+@pytest.mark.opencl
 def test_no_layer_sets_the_smallest_budget(tmp_path):
     flashmem.compile(dense(1, width=1500)[0], tmp_path / "m.fmem", page_size="256KiB")
     info = flashmem.inspect(tmp_path / "m.fmem")

@@ -51,6 +51,7 @@ def test_a_resident_run_reads_no_page_and_asks_for_no_event(chain, spy):
         assert spy.launch_events - events == model.info.launches // 64  # Only to bound the queue.
 
 
+@pytest.mark.opencl
 def test_pages_are_kept_in_the_plans_order(tmp_path):
     sample = write_chain(tmp_path / "m.fmem", layers=24, lookahead_bytes=0)
     with load(sample.path, inspect(sample.path).min_budget_bytes + 600_000) as model:

@@ -53,6 +53,7 @@ def test_a_chosen_limit_on_queued_launches_holds_for_a_token(deep, spy):
     assert spy.most_queued == 8
 
 
+@pytest.mark.opencl
 def test_a_prompt_reads_each_page_once_and_a_token_only_those_that_are_not_kept(deep):
     pages = read_program(deep).pages
     page_bytes = sum(page.size_bytes for page in pages)

@@ -72,6 +72,7 @@ def test_models_in_random_order_give_their_own_bits_within_one_budget(
         assert engine.stats.runs == 40
 
 
+@pytest.mark.opencl
 def test_an_idle_models_pages_stay_until_the_room_is_needed(tmp_path, chain, tiny):
     large = write_chain(tmp_path / "large.fmem", layers=48, seed=1)
     with Engine(inspect(chain.path).resident_budget_bytes + 400_000) as engine:
@@ -255,6 +256,7 @@ def test_the_next_models_first_pages_are_read_before_it_begins(tmp_path, announc
         second.check(b.run(second.inputs))
 
 
+@pytest.mark.opencl
 def test_a_pipeline_reads_less_than_the_same_models_undeclared(tmp_path):
     samples = [write_chain(tmp_path / f"{n}.fmem", layers=40, seed=n) for n in (1, 2)]
 

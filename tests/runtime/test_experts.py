@@ -175,6 +175,7 @@ def test_experts_that_are_there_compute_while_the_others_are_read(mixture):
     assert any(e.kind == "launch" and missed.start_ns < e.start_ns < read.end_ns for e in spans)
 
 
+@pytest.mark.opencl
 def test_the_cache_follows_the_budget(mixture):
     with flashmem.Engine(readers=1) as engine:
         expected = talk(model := engine.load(mixture.path))

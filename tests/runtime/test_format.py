@@ -90,6 +90,7 @@ def test_a_need_that_a_reader_does_not_know_is_refused_by_name(copy, paths, read
             read(copy)
 
 
+@pytest.mark.opencl
 def test_a_version_1_package_stays_so_until_its_program_needs_more(tmp_path, tiny):
     path = shutil.copyfile(tiny.path, tmp_path / "old.fmem")
     assert version_of(path) == 2

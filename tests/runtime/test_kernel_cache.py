@@ -63,6 +63,7 @@ def test_another_devices_binaries_are_not_used(cache, tiny, spy):
     assert [compiled(tiny, host=spy.host) for _ in range(2)] == [3, 0]
 
 
+@pytest.mark.opencl
 def test_a_whole_binary_that_the_driver_no_longer_takes_is_compiled_again(cache, tiny):
     compiled(tiny)
     stale = b"from the driver before the update" * 10

@@ -62,6 +62,7 @@ def test_devices_are_chosen_by_type_or_index():
                 Engine(device=kind)
 
 
+@pytest.mark.opencl
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
@@ -97,12 +98,14 @@ def test_running_imports_neither_tvm_nor_onnx_and_exits_cleanly_without_a_close(
     assert done.stdout.endswith(" set()\n")
 
 
+@pytest.mark.opencl
 def test_oclgrind_finds_no_misuse_of_the_api(chain):
     done = python(RUN, chain.save_arrays(), launcher=("oclgrind", "--check-api", "--data-races"))
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith("Oclgrind")
 
 
+@pytest.mark.opencl
 def test_pixels_loader_is_found_behind_libraries_that_do_not_work(tmp_path, chain):
     devices()
     with open("/proc/self/maps") as maps:

@@ -103,6 +103,7 @@ def test_variables_terms_and_steps_are_counted_in_the_budget(tmp_path):
     assert 20 * ALLOWANCE_BYTES < result["counted_bytes"] <= result["reported_bytes"] <= budget
 
 
+@pytest.mark.opencl
 def test_the_budget_of_version_1_covers_records_that_have_grown_since(tmp_path):
     def repeat(program):
         return replace(program, entries=program.entries * 10_000)

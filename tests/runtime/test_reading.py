@@ -72,6 +72,7 @@ def test_streaming_adds_to_the_page_cache_only_when_asked(tmp_path, mode, swells
     assert cached_fraction(sample.path) > 0.9 if swells else cached_fraction(sample.path) < 0.02
 
 
+@pytest.mark.opencl
 def test_streaming_does_not_carry_on_the_read_ahead_of_another_reader(tmp_path):
     sample = write_chain(tmp_path / "m.fmem", layers=60, rows=4096)
     evict(sample.path)
@@ -83,6 +84,7 @@ def test_streaming_does_not_carry_on_the_read_ahead_of_another_reader(tmp_path):
     assert cached_fraction(sample.path) < min(before + 0.3, 0.7)
 
 
+@pytest.mark.opencl
 def test_a_cached_package_is_read_from_the_page_cache(tmp_path):
     def storage_bytes_for(mode):
         def counter():
@@ -113,6 +115,7 @@ def test_a_package_inside_a_zip_file_gives_the_same_bits(chain, archive, mode, r
             engine.load(path, offset=offset, length=2 * length)
 
 
+@pytest.mark.opencl
 @pytest.mark.parametrize("source", ["descriptor", "memory"])
 def test_a_c_program_runs_a_package_with_the_installed_library(tmp_path, chain, archive, source):
     app, native = tmp_path / "app", native_dir()

@@ -73,6 +73,7 @@ def test_states_keep_apart_and_the_models_own_is_one_more(stepper):
         np.testing.assert_array_equal(model.run(stepper.inputs, ADD, model.state()), y)
 
 
+@pytest.mark.opencl
 def test_the_smallest_budget_holds_one_state_and_never_shares_it(stepper, least, further_bytes):
     y = stepper.expected
     with CModel(stepper.path, least) as model:
@@ -92,6 +93,7 @@ def test_the_smallest_budget_holds_one_state_and_never_shares_it(stepper, least,
         assert model.peak_bytes <= least
 
 
+@pytest.mark.opencl
 def test_a_further_state_takes_the_room_of_pages_and_gives_it_back(stepper, least, further_bytes):
     with CModel(stepper.path, least + further_bytes) as model:
         first = model.state()
@@ -249,6 +251,7 @@ def test_arguments_are_set_again_when_memory_has_been_replaced(tmp_path, spy):
         assert calls[2] > calls[1]
 
 
+@pytest.mark.opencl
 def test_stepping_keeps_a_slow_flash_busy_and_kept_pages_through_other_entries(tmp_path):
     sample = write_stepper(tmp_path / "m.fmem", layers=16, rows=1024)
     page_bytes, rate = sample.program.pages[0].size_bytes, 20_000_000

@@ -101,6 +101,7 @@ def test_only_the_branch_that_is_taken_is_read(paths, is_negative, pages):
         assert model.stats.bytes_read == 3 * paths.program.pages[0].size_bytes + 3 * (4 * WIDTH + 8)
 
 
+@pytest.mark.opencl
 @pytest.mark.parametrize(("slots", "reads"), [(1, 6), (3, 1)])
 def test_a_loop_reads_its_pages_again_only_if_they_lost_their_slots(tmp_path, slots, reads):
     def stream(program):

@@ -80,6 +80,7 @@ def test_oclgrind_does_notice_a_missing_barrier(tmp_path):
     assert "data race" in run_under_oclgrind(tmp_path / "m.fmem", tmp_path / "in.npz")[1]
 
 
+@pytest.mark.opencl
 def test_half_arithmetic_is_near_the_answer_and_needs_its_extension(tmp_path):
     (model, inputs), package = dense(2, rows=9, width=70), tmp_path / "m.fmem"
     flashmem.compile(model, package, arithmetic="fp16", target="adreno")

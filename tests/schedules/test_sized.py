@@ -41,6 +41,7 @@ def test_kernels_that_differ_in_their_variables_stay_apart_but_share_code():
     assert scheduled(one).sizes != scheduled(other).sizes
 
 
+@pytest.mark.opencl
 @pytest.mark.parametrize("staged", [0, 1])
 def test_a_convolution_divides_by_its_width_before_its_loop_and_loads_vectors(staged):
     source = scheduled(sized.convolution(56, 64, 64, low=7), staged=staged).code.source

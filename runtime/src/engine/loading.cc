@@ -100,7 +100,7 @@ void Engine::change_api(Lock& lock, const char* reason) {
     const Unlocked unlocked(lock);
     machine = open_machine(api, type);
   } catch (const Error& error) {
-    fail(error.status(), "%s. Also, %s", reason, error.what());
+    fail(error.status(), "%s. It was tried because %s", error.what(), reason);
   }
   use_machine(lock, std::move(machine), reason);
   stats_.context_ms += ms_since(start);

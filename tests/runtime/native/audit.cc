@@ -125,7 +125,7 @@ void sweep(Sample& sample, uint64_t budget_bytes, std::atomic<int64_t>& count,
 // Runs the models in a scrambled order, then the last of them many times.
 void measure(std::vector<Sample>& samples, uint64_t budget_bytes) {
   std::vector<flashmem_model*> models(samples.size());
-  const int64_t base_bytes = joint_peak_bytes = heap_bytes.load();
+  const int64_t base_bytes = joint_peak_bytes = heap_bytes + spy->device_bytes;
   spy->peak_bytes = 0;
   flashmem_engine* engine = nullptr;
   flashmem_request* request = nullptr;
@@ -157,7 +157,7 @@ void measure(std::vector<Sample>& samples, uint64_t budget_bytes) {
 
 // Makes states until the budget is full, and runs on them in turn.
 void measure_states(Sample& sample, uint64_t budget_bytes) {
-  const int64_t base_bytes = joint_peak_bytes = heap_bytes.load();
+  const int64_t base_bytes = joint_peak_bytes = heap_bytes + spy->device_bytes;
   flashmem_engine* engine = nullptr;
   flashmem_model* model = nullptr;
   require(create_engine(budget_bytes, &engine) == FLASHMEM_OK, "create an engine");
@@ -314,7 +314,7 @@ bool talk(flashmem_model* model, const std::string& path, int turns, int64_t& st
 // Measures a long conversation, and then fails each allocation of a short one in turn.
 void converse(const char* package, uint64_t budget_bytes) {
   const std::string path = package + std::string(".saved");
-  const int64_t base_bytes = joint_peak_bytes = heap_bytes.load();
+  const int64_t base_bytes = joint_peak_bytes = heap_bytes + spy->device_bytes;
   const flashmem_source source{sizeof source, package, nullptr, 0, 0, -1, FLASHMEM_READ_AUTO};
   flashmem_engine* engine = nullptr;
   flashmem_model* model = nullptr;
@@ -385,8 +385,7 @@ ssize_t __wrap_pread64(int descriptor, void* to, size_t size, off64_t offset) {
 }  // extern "C"
 
 int main(int count, char** arguments) {
-  const char* vulkan = std::getenv("FLASHMEM_VULKAN_LIBRARY");
-  void* library = dlopen(vulkan ? vulkan : std::getenv("FLASHMEM_OPENCL_LIBRARY"), RTLD_NOW);
+  void* library = dlopen(spy_library(), RTLD_NOW);
   require(count >= 4 && library, "usage: FLASHMEM_OPENCL_LIBRARY=SPY audit COMMAND BUDGET PACKAGE");
   spy = reinterpret_cast<decltype(&spy_state)>(dlsym(library, "spy_state"))();
   spy->on_allocation = note_peak;

@@ -42,7 +42,7 @@ void allot(const Package& package, uint64_t room_bytes) {
         (allotment.slots(i) + allotment.cache_slots(i)) * package.needs.classes[i].slot_bytes;
   }
   for (uint32_t page = 0; page < package.program.first_chosen(); ++page) {
-    if (allotment.keeps(page)) total_bytes += slot_cost(package.program.pages[page].size_bytes);
+    if (allotment.keeps(page)) total_bytes += package.needs.kept_bytes[page];
   }
   insist(total_bytes == allotment.total_bytes() && total_bytes <= room_bytes);
 }

@@ -106,6 +106,11 @@ class Sample {
   std::array<flashmem_buffer, 3> buffers_{};
 };
 
+inline const char* spy_library() {
+  const char* vulkan = std::getenv("FLASHMEM_VULKAN_LIBRARY");
+  return vulkan ? vulkan : std::getenv("FLASHMEM_OPENCL_LIBRARY");
+}
+
 inline flashmem_status create_engine(uint64_t budget_bytes, flashmem_engine** engine) {
   flashmem_engine_options options{};
   options.struct_size = sizeof options;

@@ -123,7 +123,7 @@ bool act(World& world, std::vector<Sample>& samples, std::mt19937& random) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  void* library = dlopen(std::getenv("FLASHMEM_OPENCL_LIBRARY"), RTLD_NOW);
+  void* library = dlopen(spy_library(), RTLD_NOW);
   require(count >= 4 && library,
           "usage: FLASHMEM_OPENCL_LIBRARY=SPY stress SECONDS BUDGET PACKAGE");
   const SpyState& spy = *reinterpret_cast<decltype(&spy_state)>(dlsym(library, "spy_state"))();

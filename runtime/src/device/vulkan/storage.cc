@@ -9,6 +9,13 @@
 #include "base/error.h"
 
 namespace flashmem::vk {
+
+struct Unmapper {
+  void operator()(uint8_t* data) const { munmap(data, size_bytes); }
+  size_t size_bytes;
+};
+using Pages = std::unique_ptr<uint8_t, Unmapper>;
+
 namespace {
 
 // A shared block is a quarter of all that has been shared before it, within these bounds.
@@ -18,13 +25,6 @@ constexpr size_t kHugePageBytes = 2 << 20;
 constexpr uint64_t kRecordBytes = 256;
 constexpr std::array<uint32_t, 5> kFormats{0, kFormatR32g32b32a32Sfloat, kFormatR16g16b16a16Sfloat,
                                            kFormatR8g8b8a8Unorm, kFormatR32g32b32a32Uint};
-
-struct Unmapper {
-  void operator()(uint8_t* data) const { munmap(data, size_bytes); }
-  size_t size_bytes;
-};
-
-using Pages = std::unique_ptr<uint8_t, Unmapper>;
 
 // Only the huge pages that lie wholly inside are used, so it takes no more than its size.
 Pages map_huge_pages(size_t size_bytes) {

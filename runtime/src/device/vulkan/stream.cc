@@ -186,8 +186,14 @@ void Stream::wait(uint64_t value) {
   check(await(value), "complete a command");
 }
 
+// After a failure nothing is left that could touch the caller's memory, or a buffer that it frees.
 void Stream::finish() {
-  wait(UINT64_MAX);
+  try {
+    wait(UINT64_MAX);
+  } catch (...) {
+    settle();
+    throw;
+  }
   if (!bounce_) return;
   for (size_t i = 0; i < delivery_count_; ++i) {
     std::memcpy(deliveries_[i].to, bounce_->data + deliveries_[i].offset,

@@ -11,7 +11,7 @@ from benchmarks.workspace import MIB, Build, Workspace, run_benchmark
 
 SMALL, MEDIUM, LARGE = "SmolLM2-135M", "Llama 3.2 1B", "Llama 3.1 8B"
 STREAMED, STREAMED_MIB = Build(MEDIUM, "--max-length 1024"), 128
-BUILDS = [Build(SMALL), Build(MEDIUM), STREAMED, Build(LARGE)]
+BUILDS = [Build(SMALL, "--api both"), Build(MEDIUM, "--api both"), STREAMED, Build(LARGE)]
 ENDS, ROUNDS = (512, 4096), 3
 
 
@@ -47,7 +47,8 @@ def streamed(package: Path) -> dict[str, float]:
 
 
 def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
-    result: dict[str, Any] = {"device": afresh(talking.device_name), "compile": {}, "resident": {}}
+    result: dict[str, Any] = {"device": afresh(talking.device_name), "compile": {}}
+    result |= {"resident": {}, "errors": {}}
     for build in builds:
         source, package = _source(workspace, build), workspace.package(build)
         compiled = talking.compile_on(2, source, package, build.flags)
@@ -57,8 +58,11 @@ def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
         result["compile"][build.model] = compiled
         if build.model == LARGE:
             continue
-        packages = {"texture": package, "buffer": package.with_suffix(".buffer.fmem")}
-        talking.compile_on(2, source, packages["buffer"], "--storage buffer")
+        half = package.with_suffix(".half.fmem")
+        talking.compile_on(2, source, half, "--api vulkan --arithmetic fp16")
+        packages = {"opencl": (package, "opencl"), "vulkan": (package, "vulkan")}
+        packages["half"] = half, "vulkan"
+        result["errors"][build.model] = talking.errors(packages)
         result["resident"][build.model] = talking.side_by_side(source, packages, ENDS, ROUNDS)
     return result
 

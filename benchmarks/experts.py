@@ -31,14 +31,15 @@ TINY = replace(FULL, width=256, heads=4, cache_heads=2, head_size=16, inner=32, 
 BUDGETS, SMALLEST = (3072 * MIB, 1536 * MIB), 256 * MIB
 # The first quarter of a text fills the cache, and is not counted. Slow cases take fewer tokens.
 FEW_TOKENS, RANDOM_TOKENS, RESIDENT_ROUNDS = 8, 24, 2
+APIS = ("opencl", "vulkan")
 Result = dict[str, Any]
 
 
-def replay(package: Path, budget: int, ids: Sequence[int]) -> Result:
+def replay(package: Path, budget: int, ids: Sequence[int], api: str = "opencl") -> Result:
     """A token at a time, around the page cache, with the memory counted from outside."""
     evict(package)
-    with flashmem.Engine(budget, read_rate=READ_RATE) as engine:
-        meter = MemoryMeter(os.getpid(), NvidiaCards.behind(engine.device.platform))
+    with flashmem.Engine(budget, read_rate=READ_RATE, api=api) as engine:
+        meter = MemoryMeter(os.getpid(), NvidiaCards.behind(engine.device_name))
         model, digest = engine.load(package, read_mode="direct"), hashlib.sha256()
         cached_bytes = _cached_bytes()
         chat, rows = model.conversation(), []
@@ -133,12 +134,20 @@ def measure_resident(
     source = folder / "mixture.gguf"
     afresh(seeded_gguf.write, source, replace(sizes, used=routes.shape[2]), routes)
     afresh(seeded_gguf.set_used, source, sizes.used)
-    packages = {storage: folder / f"{storage}.fmem" for storage in ("texture", "buffer")}
-    for storage, package in packages.items():
-        talking.compile_on(os.cpu_count() or 1, source, package, f"{FLAGS} --storage {storage}")
+    packages = {}
+    for storage in ("texture", "buffer"):
+        package, flags = folder / f"{storage}.fmem", f"{FLAGS} --api both --storage {storage}"
+        talking.compile_on(os.cpu_count() or 1, source, package, flags)
+        packages |= {api + " buffer" * (storage == "buffer"): (package, api) for api in APIS}
     os.sync()
+    errors = talking.errors({api: packages[api] for api in APIS})
     speeds = talking.side_by_side(source, packages, [512], RESIDENT_ROUNDS)
     yield {"device": afresh(talking.device_name), "resident": {NAME: speeds}}
+    yield {"errors": {NAME: errors}}
+    ids = range(len(routes), len(routes) + RANDOM_TOKENS // 2)
+    yield {
+        "streamed": {api: afresh(replay, packages[api][0], BUDGETS[0], ids, api) for api in APIS}
+    }
 
 
 def main() -> None:

@@ -75,9 +75,9 @@ def _first_position(end: int) -> int:
     return end - TOKENS - 2
 
 
-def resident(package: Path, ends: Sequence[int]) -> dict[str, float]:
+def resident(package: Path, api: str, ends: Sequence[int]) -> dict[str, float]:
     """Tokens a second: of a prompt, and of decoding up to each of these lengths."""
-    with flashmem.load(package) as model, model.conversation() as chat:
+    with flashmem.load(package, api=api) as model, model.conversation() as chat:
         times = {"prefill": [prefill_seconds(chat) / PROMPT for _ in range(REPEATS + 1)]}
         for end in ends:
             chat.rewind(0)
@@ -108,16 +108,29 @@ def llama_cpp_resident(source: Path, ends: Sequence[int]) -> dict[str, float]:
 
 
 def side_by_side(
-    source: Path, packages: Mapping[str, Path], ends: Sequence[int], rounds: int
+    source: Path, packages: Mapping[str, tuple[Path, str]], ends: Sequence[int], rounds: int
 ) -> dict[str, list[dict[str, float]]]:
-    """A host's speed drifts, and decoding follows it, so the engines take turns."""
+    """A package comes with its API. They take turns, since a host's speed drifts."""
     found = defaultdict(list)
     for _ in range(rounds):
         for name, package in packages.items():
-            found[name].append(afresh(resident, package, ends))
+            found[name].append(afresh(resident, *package, ends))
         if shutil.which("llama-bench"):
             found["llama.cpp"].append(llama_cpp_resident(source, ends))
     return found
+
+
+def logits(package: Path, api: str) -> np.ndarray:
+    """After a prompt, and after one more token."""
+    with flashmem.load(package, api=api) as model, model.conversation() as chat:
+        return np.stack([chat.feed(token_ids(64)), chat.feed([1])])
+
+
+def errors(packages: Mapping[str, tuple[Path, str]]) -> dict[str, float]:
+    """Of each one's logits, against the first one's."""
+    first, *others = (afresh(logits, *each) for each in packages.values())
+    found = (float(np.abs(each - first).max() / np.abs(first).max()) for each in others)
+    return dict(zip(list(packages)[1:], found, strict=True))
 
 
 def device_name() -> str:

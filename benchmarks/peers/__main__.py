@@ -1,22 +1,20 @@
 """FlashMem beside onnxruntime, ncnn and LiteRT: one GPU, the same models, float32."""
 
-import statistics
-import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import flashmem_tvm as flashmem
+from benchmarks.peers.contender import Contender
 from benchmarks.peers.convert import converted
 from benchmarks.peers.engines import OURS, PEERS
-from benchmarks.peers.probe import Probe, Subject, probe
-from benchmarks.workspace import MIB, Build, Workspace, python, run_benchmark
-from flashmem_tvm.support import npz, page_cache
+from benchmarks.peers.preparing import prepare
+from benchmarks.peers.probe import Subject
+from benchmarks.workspace import MIB, Build, Workspace, run_benchmark
+from flashmem_tvm.support import npz
 from flashmem_tvm.tools.bench.meters import NvidiaCards
 from flashmem_tvm.tools.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 
@@ -24,78 +22,9 @@ BUDGETS_MIB = {"resnet50": 14, "plain_vit_base": 24, "plain_bert_base": 24, "pla
 FLAGS = {"tuned": "--tuning benchmarks/tuning", "untuned": ""}
 REPEATS = 3
 _CONVOLUTIONAL = {"resnet50"}
-# A peer's other settings are measured in full only if they beat its first by this much somewhere.
-_WORTHWHILE = 1.05
-# A peer is held to less than we are, so that none is left out over its rounding.
-_OUR_TOLERANCE, _PEER_TOLERANCE = 1e-4, 1e-2
 
 
-@dataclass
-class _Contender:
-    """One setting of one engine, and its probes so far by how each started."""
-
-    setting: str
-    subject: Subject
-    probes: dict[str, list[Probe]] = field(default_factory=dict)
-    failure: str | None = None
-
-    def measure(self, start: str, x: np.ndarray, y: np.ndarray, cards: NvidiaCards | None) -> None:
-        subject = self.subject
-        if self.failure is not None:
-            return
-        print(f"{subject.path.name}, {self.setting}: {start}", file=sys.stderr)
-        try:
-            for path in subject.path.parent.glob(f"{subject.path.name}*"):
-                (page_cache.evict if start == "evicted" else page_cache.cache)(path)
-            result = probe(subject, x, y, cards, is_first=start == "first ever")
-            if not result.error <= (_OUR_TOLERANCE if subject.engine == OURS else _PEER_TOLERANCE):
-                raise flashmem.Error(f"gave a wrong answer, with error {result.error:.1e}")
-            self.probes.setdefault(start, []).append(result)
-        except flashmem.Error as error:
-            self.failure = str(error)
-
-    def beats(self, other: "_Contender") -> bool:
-        if self.failure is not None or other.failure is not None:
-            return self.failure is None
-        ours, theirs = self.figures(), other.figures()
-        cells = ("cold_cached_ms", "memory_bytes", "resident_ms")
-        return any(ours[cell] * _WORTHWHILE < theirs[cell] for cell in cells)
-
-    def figures(self) -> dict[str, Any]:
-        if self.failure is not None:
-            return {"failure": self.failure}
-        (first,), cached = self.probes["first ever"], self.probes["cached"]
-        evicted = self.probes.get("evicted", [])
-        return {
-            "description": first.description,
-            "error": max(each.error for each in (first, *cached, *evicted)),
-            "context_ms": statistics.median(each.context_ms for each in cached),
-            "first_ever_ms": first.cold_ms,
-            "cold_cached_ms": statistics.median(each.cold_ms for each in cached),
-            "cold_evicted_ms": statistics.median(e.cold_ms for e in evicted) if evicted else None,
-            "evicted_samples_ms": [each.cold_ms for each in evicted],
-            "memory_bytes": statistics.median(each.memory_bytes for each in cached + evicted),
-            "resident_ms": first.resident_ms,
-            "resident_millijoules": first.resident_millijoules,
-        }
-
-
-def prepare(workspace: Workspace, builds: Sequence[Build]) -> None:
-    if "--pretrained" in workspace.size_flags:
-        raise flashmem.Error("these models have only seeded weights; leave out --pretrained")
-    workspace.prepare(builds)
-
-    def convert(peer: str, source: Path) -> None:
-        if not converted(source, peer).exists():
-            python("benchmarks.peers.convert", peer, source, *workspace.size_flags)
-
-    sources = dict.fromkeys(map(workspace.onnx, builds))
-    with ThreadPoolExecutor(workspace.jobs) as pool:
-        for job in [pool.submit(convert, peer, source) for source in sources for peer in PEERS]:
-            job.result()
-
-
-def _contenders(workspace: Workspace, model: str, caches: Path) -> list[_Contender]:
+def _contenders(workspace: Workspace, model: str, caches: Path) -> list[Contender]:
     budget, source = {"budget": BUDGETS_MIB[model] * MIB}, workspace.onnx(Build(model))
     ways = [(OURS, name, workspace.package(Build(model, f)), budget) for name, f in FLAGS.items()]
     is_convolutional = model in _CONVOLUTIONAL
@@ -103,7 +32,7 @@ def _contenders(workspace: Workspace, model: str, caches: Path) -> list[_Contend
         settings = {**engine.settings, **(engine.convolution_settings if is_convolutional else {})}
         ways += [(peer, name, converted(source, peer), o) for name, o in settings.items()]
     return [
-        _Contender(setting, Subject(engine, path, options, Path(tempfile.mkdtemp(dir=caches))))
+        Contender(setting, Subject(engine, path, options, Path(tempfile.mkdtemp(dir=caches))))
         for engine, setting, path, options in ways
     ]
 
@@ -149,7 +78,7 @@ def _compare(workspace: Workspace, model: str, cards: NvidiaCards | None) -> dic
 def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
     with flashmem.Engine() as engine:
         device = engine.device
-    cards, models = NvidiaCards.behind(device.platform), dict.fromkeys(b.model for b in builds)
+    cards, models = NvidiaCards.behind(device.name), dict.fromkeys(b.model for b in builds)
     return {
         "device": device.name,
         "counts_device_memory": cards is not None or device.type == "cpu",

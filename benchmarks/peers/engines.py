@@ -48,7 +48,7 @@ class FlashMem(Engine):
         self._runtime = runtime
 
     def start(self) -> None:
-        self._engine = self._runtime.Engine(self.options["budget"])
+        self._engine = self._runtime.Engine(**self.options, start_early=True)
 
     def load(self, x: np.ndarray) -> None:
         self._model = self._engine.load(self.path)

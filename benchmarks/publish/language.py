@@ -5,14 +5,21 @@ import statistics
 from benchmarks.publish.cells import Result, megabytes, number, table
 from benchmarks.talking import READ_RATE
 
-_ENGINES = {"texture": "FlashMem", "buffer": "With `--storage buffer`", "llama.cpp": "llama.cpp"}
+_ENGINES = {
+    "opencl": "OpenCL",
+    "vulkan": "Vulkan",
+    "half": "Vulkan, `--arithmetic fp16`",
+    "opencl buffer": "OpenCL, `--storage buffer`",
+    "vulkan buffer": "Vulkan, `--storage buffer`",
+    "llama.cpp": "llama.cpp",
+}
 
 
 def _resident(result: Result) -> str:
     engines = [name for name in _ENGINES if name in next(iter(result["resident"].values()))]
     rows = []
     for model, rounds in result["resident"].items():
-        for case in rounds["texture"][0]:
+        for case in rounds["opencl"][0]:
             speeds = [[each[case] for each in rounds[name]] for name in engines]
             medians = list(map(statistics.median, speeds))
             cells = [
@@ -22,7 +29,14 @@ def _resident(result: Result) -> str:
             ratios = ", ".join(f"{each / medians[-1]:.2f}" for each in medians[:-1])
             rows.append([model, case.replace(" ", " at "), *cells, ratios])
     header = ["Model", "", *map(_ENGINES.__getitem__, engines), "Ours / theirs"]
-    return f"Tokens a second on {result['device']}:\n\n{table(header, rows)}"
+    errors = (
+        f"- {model}, against OpenCL's logits: "
+        + "; ".join(f"{error:.1e} on {_ENGINES[name]}" for name, error in own.items())
+        for model, own in result["errors"].items()
+    )
+    return "\n".join(
+        [f"Tokens a second on {result['device']}:\n\n{table(header, rows)}\n", *errors]
+    )
 
 
 def _compiled(name: str, figures: Result) -> str:
@@ -82,4 +96,10 @@ def experts(result: Result) -> str:
 
 
 def experts_resident(result: Result) -> str:
-    return _resident(result)
+    streamed = " and ".join(
+        f"{1e3 / case['token_ms']:.2f} on {_ENGINES[api]}, where the process takes "
+        f"{megabytes(case['host_bytes'] + case['device_bytes'])} MB"
+        for api, case in result["streamed"].items()
+    )
+    note = f"- In 3 GiB (3,221 MB) at 1.5 GB/s, the tokens a second are {streamed}."
+    return f"{_resident(result)}\n{note}"

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
-import tvm_ffi
 import tvm
+import tvm_ffi
 
 from flashmem_tvm.ir.calls import packed_name
 from flashmem_tvm.ir.expr import round_up

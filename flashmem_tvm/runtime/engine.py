@@ -137,7 +137,7 @@ def load(
 
 
 def api_for(path: PackagePath, asked: str) -> str:
-    """Spares an engine opening an API that the package lacks, which can take longer than the load."""
+    """Spares an engine opening an API that the package lacks, which can take a second."""
     return apis[0] if asked == "auto" and len(apis := inspect(path).apis) == 1 else asked
 
 

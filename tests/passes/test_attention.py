@@ -133,6 +133,7 @@ def test_memory_is_linear_in_the_length(is_range, tmp_path):
     assert arena_bytes(8000) <= 10.1 * arena_bytes(800)
 
 
+@pytest.mark.opencl
 def test_sampled_settings_stay_in_bounds_and_have_no_race(tmp_path):
     command = ["oclgrind", "--data-races", "--uniform-writes", sys.executable, "-m"]
     done = subprocess.run(

@@ -75,6 +75,7 @@ def test_a_weight_that_does_not_fit_is_refused_by_name(precision, value, tmp_pat
 
 
 # Small pages cut the second weight along its reduction, and its sums keep a float32 place.
+@pytest.mark.opencl
 @pytest.mark.parametrize(("page_size", "share"), [("256KiB", 0.52), ("32KiB", 0.76)])
 def test_half_activations_halve_the_arena(page_size, share, tmp_path):
     nodes = [node("MatMul", [a, w], [b]) for a, w, b in ("xua", "avb", "bwy")]

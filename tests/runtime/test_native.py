@@ -77,7 +77,9 @@ def test_runs_of_changing_sizes_and_paths_allocate_nothing(tmp_path, extra_bytes
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("states", [1, 4])
 def test_states_stay_in_budget_and_runs_on_them_allocate_nothing(stepper, states, route):
-    budget = smallest_budget(stepper) + (states - 1) * (stepper.program.state_bytes + 30_000)
+    budget = smallest_budget(stepper) + (states - 1) * (
+        stepper.program.state_bytes + 30_000 + 120_000 * ON_VULKAN
+    )
     result = audit("measure-states", budget, stepper, route=route)
     assert result["states"] == states
     assert budget - 2 * ALLOWANCE_BYTES < result["counted_bytes"] <= result["reported_bytes"]

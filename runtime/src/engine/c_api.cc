@@ -251,8 +251,12 @@ flashmem_status flashmem_engine_create(const flashmem_engine_options* options,
                                        flashmem_engine** engine) {
   return with_driver([&] {
     given(engine) = nullptr;
-    *engine = new flashmem_engine{std::make_shared<flashmem::Engine>(
-        options ? import_struct(options) : flashmem_engine_options{})};
+    flashmem_engine_options ours = options ? import_struct(options) : flashmem_engine_options{};
+    // A program from before this option learns from this call whether there is OpenCL.
+    if (options && options->struct_size <= offsetof(flashmem_engine_options, api)) {
+      ours.api = FLASHMEM_API_OPENCL;
+    }
+    *engine = new flashmem_engine{std::make_shared<flashmem::Engine>(ours)};
   });
 }
 

@@ -25,13 +25,20 @@ endef
 
 .NOTPARALLEL:
 .PHONY: demo test test-models test-installs test-kotlin test-aarch64 test-pinned node-tests explore fuzz
-.PHONY: stress bench-peers lint format install driver lint-tools test-tools test-packages clean
+.PHONY: test-vulkan stress bench-peers lint format install driver lint-tools test-tools test-packages clean
 
 demo: driver
 	$(WITH_DRIVER) $(BIN)/flashmem demo
 
 test: test-tools
 	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_FLAGS)
+
+# The tests that compile or run, again with every package for Vulkan alone.
+VULKAN_TESTS := codegen compiler frontends lowering passes planner profiling runtime schedules text vulkan
+test-vulkan: export FLASHMEM_TEST_API := vulkan
+test-vulkan: test-tools
+	$(BIN)/pytest -n auto --dist worksteal $(addprefix tests/,$(VULKAN_TESTS)) $(PYTEST_FLAGS)
+	$(BIN)/python -m tests.frontends.operator_table --check
 
 # Full-size pretrained models, which download.
 test-models: test-tools $(OPTIMUM)/optimum-cli
@@ -123,6 +130,7 @@ test-tools: | $(BIN)/pip
 
 test-packages:
 	$(call debian,pocl-opencl-icd ocl-icd-libopencl1 oclgrind clang libclang-rt-dev cmake $(MISSING_JDK))
+	$(call debian,mesa-vulkan-drivers libvulkan-dev vulkan-validationlayers spirv-tools)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null && command -v c++ >/dev/null || $(MAKE) build-tools

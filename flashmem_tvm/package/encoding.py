@@ -29,6 +29,7 @@ _FIRST_FIELD_OF_VERSION_2 = {
     Launch: "live",
     Table: "pages",
 }
+_OPTIONAL = frozenset(("shader",))  # A record may end before these.
 # Each changes the answer, so a package that uses it has an empty needed section of that name.
 _FEATURES: dict[str, Callable[[Program], bool]] = {
     "integer images": lambda program: any(c.format == Format.UINT32 for c in program.slot_classes),
@@ -186,7 +187,9 @@ def _record(kind: Any, version: int, cursor: _Cursor) -> Any:
         cursor = _Cursor(cursor.block(), cursor.skipped)
     if kind is Step:
         kind = _STEP_KINDS[cursor.number()]
-    record = kind(*(_reader(field, version)(cursor) for _, field in _fields(kind, version)))
+    fields = _fields(kind, version)
+    is_there = (f for name, f in fields if cursor.at < len(cursor.data) or name not in _OPTIONAL)
+    record = kind(*(_reader(field, version)(cursor) for field in is_there))
     if version > 1 and cursor.at < len(cursor.data):
         cursor.skipped.append(f"a field of the record {kind.__name__}")
     return record

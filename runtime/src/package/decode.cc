@@ -181,7 +181,8 @@ class Decoder : private FieldReader {
   }
 
   Kernel kernel() {
-    return Kernel{text(), span(), index(), size(), version() == 1 ? Kernel::Span{} : span()};
+    return Kernel{text(), span(), index(), size(),
+                  version() > 1 && has_more() ? span() : Kernel::Span{}};
   }
 
   Page page() {

@@ -15,6 +15,7 @@ class FieldReader {
   uint64_t version() const { return version_; }
   const char* name() const { return name_; }
   size_t at() const { return at_; }
+  bool has_more() const { return at_ != end_; }
   // Only to where an earlier at() was, inside the same record.
   void seek(size_t at) { at_ = at; }
 

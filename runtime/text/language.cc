@@ -121,10 +121,12 @@ void Language::verify(const int32_t* ids, size_t count) const {
 }
 
 void Language::refuse_conversation() const {
-  constexpr uint64_t kBufferRecordBytes = 256;
+  constexpr uint64_t kBufferRecordBytes = 256, kVulkanPaddingBytes = (64 << 10) + 256;
+  const auto info = ask<flashmem_package_info>(flashmem_package_get_info, model);
+  const uint64_t each_bytes =
+      kBufferRecordBytes + (info.apis & FLASHMEM_API_VULKAN ? kVulkanPaddingBytes : 0);
   const uint64_t size_bytes =
-      ask<flashmem_package_info>(flashmem_package_get_info, model).state_bytes +
-      kBufferRecordBytes * layout.spans.size() + room.conversation_bytes;
+      info.state_bytes + each_bytes * layout.spans.size() + room.conversation_bytes;
   fail(FLASHMEM_BUDGET_TOO_SMALL,
        "the budget has no room for another conversation, which takes %" PRIu64
        " KiB with its cache; close one, raise the budget by that much, or compile with a smaller "

@@ -16,6 +16,7 @@ from flashmem_tvm.planner.rewrite import rewrite_kernels
 from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.profiling.profile import LaunchTimes, ReadRate, Traits, Transfer, UnderLoad
 from tests.small_models import dense, rounded
+from tests.vulkan.mode import ON_VULKAN
 
 LAYERS, WIDTH = 6, 128
 
@@ -66,10 +67,11 @@ def test_pages_that_kernels_copy_give_the_same_bits(tmp_path, network, precision
     def branches(program):
         return {len(re.findall(r"\bif\b|\?", kernel.source)) for kernel in program.kernels}
 
-    assert any("write_imagef" in kernel.source for kernel in rewritten.kernels)
+    assert ON_VULKAN or any("write_imagef" in kernel.source for kernel in rewritten.kernels)
     assert branches(rewritten) == branches(plain)
 
 
+@pytest.mark.opencl
 def test_an_overtaken_run_keeps_its_scratch_images(tmp_path, network):
     (model, inputs, expected), path = network, tmp_path / "m.fmem"
     compiled = build(model, path)
@@ -85,6 +87,7 @@ def test_an_overtaken_run_keeps_its_scratch_images(tmp_path, network):
         assert slow.stats.preemptions == 1 and engine.stats.peak_bytes <= budget
 
 
+@pytest.mark.opencl
 def test_a_split_fusion_leaves_the_bias_with_the_matmul(tmp_path, network):
     (model, inputs, expected), path = network, tmp_path / "m.fmem"
     build(model, path, split=("w1", "w4"))
@@ -138,6 +141,7 @@ DEVICES = {
 }
 
 
+@pytest.mark.opencl
 @pytest.mark.parametrize("name", DEVICES)
 def test_kernels_change_only_where_the_profile_says_that_they_win(tmp_path, network, name):
     (model, inputs, expected), (profile, splits, carries) = network, DEVICES[name]

@@ -62,6 +62,7 @@ def test_a_measured_profile_has_every_launch_and_read_rate(tmp_path, is_remote, 
     assert plan["simulated_ms"] > 4 * times["layer"]
 
 
+@pytest.mark.opencl
 def test_a_saved_plan_fits_other_weights_and_needs_no_solver(tmp_path, sample):
     budget, saved = inspect(sample.path).min_budget_bytes + 500_000, tmp_path / "plan.json"
     before = sample.path.read_bytes()
@@ -186,6 +187,7 @@ def test_a_report_accounts_for_the_run_and_keeps_names_as_text(tmp_path, sample,
     assert summary["budget_bytes"] < summary["knee_bytes"] <= summary["curve"][-1]["budget_bytes"]
 
 
+@pytest.mark.opencl
 def test_a_trace_has_every_launch_and_byte_of_the_last_run(tmp_path, sample):
     np.savez(tmp_path / "in.npz", **sample.inputs)
     files = "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"

@@ -89,6 +89,7 @@ def test_the_runtime_spends_a_budget_as_the_simulator_does(tmp_path, chain, is_p
     assert len(kept_counts) > 5 and max(kept_counts) == info.pages
 
 
+@pytest.mark.opencl
 def test_repeated_runs_in_half_the_weights_read_what_and_as_long_as_simulated(tmp_path):
     sample, rate = write_chain(tmp_path / "m.fmem", layers=120), 10_000_000
     weight_bytes = sample.program.weight_bytes

@@ -23,7 +23,8 @@ from tests.vulkan.mode import ON_VULKAN, is_complaint
 from tests.vulkan.spy import ROLES
 
 # What the runtime charges for thread stacks and its own records, and need not use.
-ALLOWANCE_BYTES = 320 << 10
+# On Vulkan also for what it rounds up, which a driver need not.
+ALLOWANCE_BYTES = (400 if ON_VULKAN else 320) << 10
 # An engine chooses the mapped route on a phone whose pitch suits these narrow pages.
 ROUTES = {"copy": {}, "mapped": {"FLASHMEM_SPY_PHONE": "mali", "FLASHMEM_SPY_PITCH": "16"}}
 if ON_VULKAN:  # There only the pages that are buffers can be mapped.
@@ -78,7 +79,7 @@ def test_runs_of_changing_sizes_and_paths_allocate_nothing(tmp_path, extra_bytes
 @pytest.mark.parametrize("states", [1, 4])
 def test_states_stay_in_budget_and_runs_on_them_allocate_nothing(stepper, states, route):
     budget = smallest_budget(stepper) + (states - 1) * (
-        stepper.program.state_bytes + 30_000 + 120_000 * ON_VULKAN
+        stepper.program.state_bytes + 30_000 + 140_000 * ON_VULKAN
     )
     result = audit("measure-states", budget, stepper, route=route)
     assert result["states"] == states

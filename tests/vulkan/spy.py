@@ -24,7 +24,7 @@ class VulkanSpy(Spy):
     _fields_ = (
         ("on_allocation", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in _OWN),
-        ("failed", ctypes.c_char * 2048),
+        ("only", ctypes.c_char * 64),
     )
 
 

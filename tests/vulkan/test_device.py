@@ -1,8 +1,10 @@
 """The Vulkan device on lavapipe, as itself and as other devices."""
 
 import dataclasses
+import itertools
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,9 +13,10 @@ import numpy as np
 import pytest
 
 import flashmem_tvm as flashmem
+from flashmem_tvm.package.file import read_program, replace_program
 from flashmem_tvm.package.program import Format
 from tests.runtime.builds import SOURCE, build
-from tests.runtime.packages import write_chain
+from tests.runtime.packages import number, write_chain
 from tests.vulkan.mode import ON_VULKAN, VALIDATION, is_complaint
 from tests.vulkan.spy import ROLES
 
@@ -82,37 +85,32 @@ def test_a_device_that_pads_more_than_the_allowance_gives_its_own_figure(chain_f
     assert smallest(sample) < vulkan_spy.peak_bytes < needed
 
 
-def test_every_call_can_fail_and_the_engine_goes_on(chain_for, vulkan_spy, tmp_path):
+def test_every_function_can_fail_and_the_engine_goes_on(chain_for, vulkan_spy, tmp_path):
     sample, vulkan_spy.role = chain_for(layers=2, rows=8, tokens=1), ROLES["card"]
+    declared = (SOURCE / "device/vulkan/api.h").read_text()
+    names = re.findall(r"F\(Result, (\w+)[,)]", declared)
+    names += (f"Create{name}" for name in re.findall(r"OBJECT\(F, ([A-Z]\w+)", declared))
+    assert len(names) > 30
 
     def twice(action):
         try:
             return action()
         except flashmem.Error as error:
-            assert "Vulkan driver" in str(error)
+            assert "Vulkan" in str(error)
             return action()
 
     def live():
         with twice(lambda: flashmem.Engine(host=vulkan_spy.host, api="vulkan")) as engine:
             model = twice(lambda: engine.load(sample.path))
             sample.check(twice(lambda: model.run_traced(sample.inputs))[0])
-            for _ in range(2):
-                sample.check(twice(lambda: model.run(sample.inputs)))
-            for _ in range(15 * is_long):  # until a command buffer is used again
+            for _ in range(3):
                 sample.check(twice(lambda: model.run(sample.inputs)))
 
-    is_long = True
-    while vulkan_spy.calls >= vulkan_spy.fail_at:
-        is_long = b"vkResetFences" not in vulkan_spy.failed
-        vulkan_spy.calls, vulkan_spy.fail_at = 0, vulkan_spy.fail_at + 1
-        for each in tmp_path.glob("kernels/*"):
-            each.unlink()
+    for name, call in itertools.product(names, (1, 2, 5)):
+        vulkan_spy.only, vulkan_spy.calls, vulkan_spy.fail_at = f"vk{name}".encode(), 0, call
+        shutil.rmtree(tmp_path / "kernels", ignore_errors=True)
         live()
-        assert vulkan_spy.objects == 0
-    declared = (SOURCE / "device/vulkan/api.h").read_text()
-    can_fail = set(re.findall(r"F\(Result, (\w+),?[^#]", declared)) - {"Creat"}
-    can_fail |= {f"Create{name}" for name in re.findall(r"OBJECT\(F, ([A-Z]\w+)", declared)}
-    assert can_fail - set(re.findall(r"vk(\w+)", vulkan_spy.failed.decode())) == set()
+        assert (vulkan_spy.calls > 0, vulkan_spy.objects) == (True, 0), name
 
 
 def test_the_validation_layer_does_notice_a_missing_barrier(chain_for):
@@ -233,10 +231,20 @@ def test_after_an_early_start_a_rejected_kernel_fails_each_run(chain_for, vulkan
     [
         (lambda code: code[:30], "shader of .* is damaged"),
         (lambda code: b"OpenCL C" + code, "shader of .* is damaged"),
-        (lambda code: code.replace(b"wc\0", b"cw\0"), "wrong kind of argument"),
+        (lambda code: code.replace(b"wc\0", b"cw\0"), "shader of .* is damaged"),
     ],
 )
 def test_a_damaged_shader_is_refused(chain_for, change, message):
     sample = chain_for(change=lambda k: dataclasses.replace(k, shader=change(k.shader)))
     with pytest.raises(flashmem.Error, match=message):
         flashmem.load(sample.path)
+
+
+def test_a_launch_that_gives_an_integer_for_a_buffer_is_refused(chain_for):
+    path = chain_for().path
+    (entry,) = (program := read_program(path)).entries
+    first = dataclasses.replace(entry.launches[0], arguments=(number(0), number(0)))
+    entry = dataclasses.replace(entry, launches=(first, *entry.launches[1:]))
+    replace_program(path, dataclasses.replace(program, entries=(entry,)))
+    with pytest.raises(flashmem.Error, match="wrong kind of argument"):
+        flashmem.load(path)

@@ -24,7 +24,9 @@ _real = helper("float32")
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     *lower, highest = coefficients
-    return functools.reduce(lambda total, each: total * x + each, lower[::-1], x.like(highest))
+    return functools.reduce(
+        lambda total, each: total.times_plus(x, each), lower[::-1], x.like(highest)
+    )
 
 
 def _odd_series(x: Value, terms: int, coefficient: Callable[[int], float]) -> Value:
@@ -197,6 +199,15 @@ def _fmod(a: Value, b: Value) -> Value:
 
 
 @_real
+def _fma(a: Value, b: Value, c: Value) -> Value:
+    """From products of halves, which are exact. So is the result, if `c` nearly cancels them."""
+    high_a, high_b = ((x.bits_as("uint32") & 0xFFFFF000).bits_as("float32") for x in (a, b))
+    low_a, low_b = a - high_a, b - high_b
+    found = high_a * high_b + c + high_a * low_b + low_a * high_b + low_a * low_b
+    return select(_is_finite(a * b), found, a * b + c)
+
+
+@_real
 def _hypot(a: Value, b: Value) -> Value:
     large = select(abs(a) < abs(b), abs(b), abs(a))
     ratio = select(abs(a) < abs(b), a, b) / select(large.equals(0), 1, large)
@@ -226,7 +237,7 @@ def half_bits(x: Value) -> Value:
 EXTENDED = {
     **{"exp": Glsl.EXP, "exp2": Glsl.EXP2, "sqrt": Glsl.SQRT, "rsqrt": Glsl.INVERSE_SQRT},
     **{"floor": Glsl.FLOOR, "ceil": Glsl.CEIL, "trunc": Glsl.TRUNC, "nearbyint": Glsl.ROUND_EVEN},
-    **{"fabs": Glsl.F_ABS, "fma": Glsl.FMA},
+    **{"fabs": Glsl.F_ABS},
 }
 WRITTEN: dict[str, Callable[..., Value]] = {
     "exp10": lambda x: _pow(x.like(10), x),
@@ -250,6 +261,7 @@ WRITTEN: dict[str, Callable[..., Value]] = {
     "asinh": _asinh,
     "acosh": _acosh,
     "atanh": lambda x: _copysign(0.5 * _log1p(2 * abs(x) / (1 - abs(x))), x),
+    "fma": _fma,
     "fmod": _fmod,
     "copysign": _copysign,
     "nextafter": _nextafter,

@@ -11,6 +11,8 @@ from flashmem_tvm.codegen.spirv.numbering import Capability, Decoration, LoopCon
 _MAGIC, _VERSION = 0x07230203, 0x00010300
 _COMPUTE, _LOGICAL, _GLSL450 = 5, 0, 1
 _LOCAL_SIZE, _SIGNED_ZERO_INF_NAN_PRESERVE = 17, 4461
+# A driver could otherwise reorder these, or take x * 0 to be 0.
+_AS_WRITTEN = frozenset((Op.F_ADD, Op.F_SUB, Op.F_MUL, Op.F_DIV))
 
 
 def _instruction(op: Op, *operands: int) -> list[int]:
@@ -107,6 +109,8 @@ class Module:
         known, key = self._open[-1].known, (op, kind, *operands)
         if key not in known:
             known[key] = self.fresh(op, kind, *operands)
+            if op in _AS_WRITTEN:
+                self.decorate(known[key], Decoration.NO_CONTRACTION)
         return known[key]
 
     @contextlib.contextmanager

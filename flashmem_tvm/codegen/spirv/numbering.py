@@ -37,6 +37,7 @@ class Glsl(IntEnum):
 class Decoration(IntEnum):
     BLOCK, ARRAY_STRIDE, BUILT_IN, RESTRICT, ALIASED, COHERENT = 2, 6, 11, 19, 20, 23
     NON_WRITABLE, NON_READABLE, BINDING, DESCRIPTOR_SET, OFFSET = 24, 25, 33, 34, 35
+    NO_CONTRACTION = 42
 
 
 class Space(IntEnum):

@@ -53,6 +53,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     **{tirx.EQ: lambda a, b: a.equals(b), tirx.NE: lambda a, b: a.differs(b)},
     **{tirx.Min: lambda a, b: a.least(b), tirx.Max: lambda a, b: a.most(b)},
 }
+_ARITHMETIC = frozenset((tirx.Add, tirx.Sub, tirx.Mul, tirx.Div))
 _LOGIC = frozenset((tirx.And, tirx.Or, tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor))
 
 
@@ -64,6 +65,10 @@ def shader_of(function: tirx.PrimFunc, group_size: int, asked: Capabilities) -> 
     if asked.integer_dot_products:
         module.capabilities |= {Capability.PACKED_BYTES, Capability.DOT_PRODUCT}
     return _Printer(module).function(function, group_size)
+
+
+def _is_zero(node: ir.Expr) -> bool:
+    return isinstance(node, tirx.FloatImm) and node.value == 0
 
 
 def _cast(value: Value, element: str) -> Value:
@@ -199,11 +204,17 @@ class _Printer:
     def _value(self, node: ir.Expr) -> Value:
         if isinstance(node, ir.Var):
             return self._values[node]
-        if (kind := type(node)) in _BINARY:
+        if (kind := type(node)) in (tirx.Add, tirx.Sub) and (fused := self._fused(node)):
+            return fused
+        if kind in _BINARY:
             a, b = self._value(node.a), self._value(node.b)
             is_shift = kind is tirx.LShift or kind is tirx.RShift
             if is_shift and not is_long(a.dtype) and not isinstance(node.b, tirx.IntImm):
                 b &= 31
+            if kind in _ARITHMETIC and a.dtype == "float32":
+                is_same = a.ids == b.ids and kind in (tirx.Sub, tirx.Div)
+                a = self._hidden(a) if is_same or _is_zero(node.a) else a
+                b = self._hidden(b) if _is_zero(node.b) else b
             return _binary(kind, a, b)
         match node:
             case tirx.IntImm() | tirx.FloatImm():
@@ -230,6 +241,24 @@ class _Printer:
                 return self._value(node.body)
         raise TypeError(f"a scheduled function cannot hold {kind.__name__}")
 
+    def _hidden(self, value: Value) -> Value:
+        """The same, where the driver cannot see so. lavapipe folds x * 0 and x - x regardless."""
+        return (value.bits_as("int32") | self._first_group >> 31).bits_as("float32")
+
+    def _fused(self, node: ir.Expr) -> Value | None:
+        """A product and a sum in one expression become one instruction, as they may in C."""
+        is_sum = isinstance(node, tirx.Add)
+        for product, term, is_first in ((node.b, node.a, False), (node.a, node.b, True)):
+            if isinstance(product, tirx.Mul) and dtype_of(product).startswith("float"):
+                factors = product.a, product.b
+                if any(map(_is_zero, factors)):
+                    continue
+                c, a, b = map(self._value, (term, *factors))
+                return (a if is_sum or is_first else -a).times_plus(
+                    b, c if is_sum or not is_first else -c
+                )
+        return None
+
     def _call(self, call: ir.Call, dtype: str) -> Value:
         if (intrinsic := intrinsic_of(call)) is None:
             return _function(function_of(call), dtype, list(map(self._value, call.args)))
@@ -245,7 +274,7 @@ class _Printer:
             case Intrinsic.ADD_PRODUCTS:
                 lefts = (vector([lane] * lanes_of(dtype)) for lane in rest[0].lanes())
                 return functools.reduce(
-                    lambda total, pair: pair[0].apply(Glsl.FMA, pair[1], total),
+                    lambda total, pair: pair[0].times_plus(pair[1], total),
                     zip(lefts, rest[1:], strict=True),
                     self._value(first),
                 )

@@ -208,6 +208,10 @@ class Value:
     def most(self, other: Operand) -> "Value":
         return self.apply(Glsl.S_MAX if self.is_signed else Glsl.U_MAX, other)
 
+    def times_plus(self, factor: Operand, term: Operand) -> "Value":
+        """Of floats. A device may round once or twice."""
+        return self.apply(Glsl.FMA, factor, term)
+
     def high_product(self, other: Operand) -> "Value":
         module, word = self.module, self.module.type_of("uint32")
         op = Op.S_MUL_EXTENDED if self.is_signed else Op.U_MUL_EXTENDED

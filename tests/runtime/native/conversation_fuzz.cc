@@ -41,8 +41,8 @@ std::string file_around(std::string_view description) {
   header.description_checksum = flashmem::checksum(description.data(), description.size());
   static const std::string zeros(kBlockBytes, '\0');
   catching([&] {
-    const size_t length = parse_description(description, fuzzed_layout(), "").progress.length;
-    for_each_block(*fuzzed_text->language, length, [&](const Block& block) {
+    const auto progress = parse_description(description, fuzzed_layout(), "").progress;
+    for_each_block(*fuzzed_text->language, progress, [&](const Block& block) {
       header.cache_checksum =
           flashmem::checksum(zeros.data(), block.size_bytes, header.cache_checksum);
       header.cache_bytes += block.size_bytes;

@@ -34,7 +34,7 @@ struct State : SpyState {
   std::atomic<int64_t> reject_at;  // The value of `source_builds` that the compiler rejects.
   std::atomic<int64_t> hold_from;  // Builds from this value on wait until it is 0.
   std::atomic<int64_t> recordings, barriers, skip_barriers, imports;
-  char failed[2048];  // The name of each function that has been made to fail.
+  char only[64];  // Unless empty, `calls` counts this function alone.
 } state;
 
 const bool configured = [] {
@@ -263,12 +263,9 @@ Result act(Tag<&Api::WaitForFences>, Dispatchable device, uint32_t count, const 
 }
 
 bool strikes(std::string_view name) {
+  if (state.only[0] && name != state.only) return false;
   const int64_t number = ++state.calls, at = state.fail_at;
-  if (at == 0 || number < at || (number > at && !state.stay_failed)) return false;
-  const std::lock_guard lock(mutex);
-  const std::string word = std::string(name) + ' ';
-  if (!std::strstr(state.failed, word.c_str())) std::strcat(state.failed, word.c_str());
-  return true;
+  return at != 0 && (number == at || (number > at && state.stay_failed));
 }
 
 template <auto Function, typename Type>

@@ -13,6 +13,7 @@ from tests.runtime.test_native import execute
 from tests.text.conversation.models import KINDS, compiled
 
 
+@pytest.mark.opencl
 def test_each_conversation_counts_in_the_budget_until_it_is_closed(llama):
     info = flashmem.inspect(llama.path)
     with flashmem.Engine(info.min_budget_bytes) as engine:

@@ -45,8 +45,8 @@ def test_a_table_of_any_other_length_is_refused(tables):
 
 
 def test_a_later_version_is_refused_by_number(tables):
-    with pytest.raises(RefusedError, match="has version 2, and this library reads version 1"):
-        Native(tables[0][:4] + b"\2" + tables[0][5:])
+    with pytest.raises(RefusedError, match="has version 3, and this library reads"):
+        Native(tables[0][:4] + b"\3" + tables[0][5:])
 
 
 def test_a_token_costs_one_merge_however_many_ways_join_it(tmp_path):

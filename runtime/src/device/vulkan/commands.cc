@@ -67,8 +67,7 @@ class CommandList::Recorder {
     if (std::exchange(computed_, computes) != computes && !is_first_) {
       barrier();
     } else if (computes && (is_timed || conflicts(command))) {
-      barrier(kPipelineStageComputeShader, kAccessShaderWrite, kPipelineStageComputeShader,
-              kAccessShaderRead | kAccessShaderWrite);
+      kernel_barrier();
     } else if (is_timed || conflicts(command)) {
       barrier();
     }
@@ -116,6 +115,10 @@ class CommandList::Recorder {
   }
 
   void barrier() { barrier(stages_, writes_, stages_, reads_ | writes_); }
+  void kernel_barrier() {
+    barrier(kPipelineStageComputeShader, kAccessShaderWrite, kPipelineStageComputeShader,
+            kAccessShaderRead | kAccessShaderWrite);
+  }
   void barrier(Flags stages, Flags access, Flags later_stages, Flags later_access) {
     MemoryBarrier all;
     all.srcAccessMask = access;
@@ -182,6 +185,11 @@ class CommandList::Recorder {
                               nullptr);
     const uint64_t most = context_.offer.limits.maxComputeWorkGroupCount[0];
     for (uint64_t first = 0; first < command.size; first += most) {
+      if (first != 0) {  // The parts write one buffer, and the launch still uses all that it did.
+        const size_t uses = used_count_;
+        kernel_barrier();
+        used_count_ = uses;
+      }
       integers[0] = static_cast<int32_t>(first);
       vk_.CmdPushConstants(buffer_, layout, kShaderStageCompute, 0, 4 * count, integers.data());
       vk_.CmdDispatch(buffer_, std::min(most, command.size - first), 1, 1);

@@ -83,9 +83,10 @@ class Shader {
         read_signature(text(2));
         return true;
       case kOpDecorate:
-        if (length == 4 && operand(2) == kBindingDecoration && is_arena(operand(3))) {
-          instruction[3] = arena_binding_;
-        }
+        if (length != 4 || operand(2) != kBindingDecoration) return true;
+        if (is_arena(operand(3))) instruction[3] = arena_binding_;
+        require(operand(3) == signature.size() ||
+                (operand(3) < signature.size() && signature[operand(3)] != kInteger));
         return true;
       default:
         return true;

@@ -66,7 +66,6 @@ class RowReader final : public Job {
     const uint64_t offset = lookup_.arena_offset + piece * rows_per_piece_ * table_.row_bytes;
     staging.occupy(queue_, queue_.upload(run_.memory(), offset, rows_in(piece) * table_.row_bytes,
                                          staging.memory(), staging.data(), 0));
-    queue_.flush();
     return read_bytes;
   }
 

@@ -244,8 +244,12 @@ uint64_t Stream::upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
     start -= start % kLargestTexelBytes;
     std::memmove(host.data() + start, data, size_bytes);
   }
-  return submit({Command::kCopy, 1, &Storage::of(to), offset, &storage_of(host), start, size_bytes},
-                after);
+  const Command copy{Command::kCopy,    1,     &Storage::of(to), offset,
+                     &storage_of(host), start, size_bytes};
+  if (!bounce_) return submit(copy, after);
+  // Table rows come in many small pieces, and belong to the run, which fails if a flush does.
+  const Lock lock(mutex_);
+  return add(copy, nullptr, after);
 }
 
 void Stream::download(const Memory& from, uint64_t offset, uint64_t size_bytes,

@@ -74,7 +74,11 @@ def compile(
         weights, storage, target, page_size, activations, arithmetic, cache, chunk, api
     )
     if is_pair(model):
-        others = {"values": values or None, "chunk": chunk, "signature": signature or None}
+        others: dict[str, object] = {
+            "values": values or None,
+            "chunk": chunk,
+            "signature": signature or None,
+        }
         others |= {"example_inputs": example_inputs, "profile": profile, "budget": budget}
         _refuse_given(
             others | {"goal": None if goal == "cold" else goal}, "a model with an encoder"

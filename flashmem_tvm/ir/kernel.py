@@ -191,7 +191,8 @@ def write_kernel(kernel: Kernel) -> tirx.PrimFunc:
 
     An operand's elements are a buffer that no block writes, and an attribute says where they lie.
     """
-    statements, partials = [], []
+    statements = []
+    partials: list[ir.Var] = []
     results: dict[ir.Var, ir.Expr] = {}
 
     def block(stage: Stage) -> None:

@@ -139,7 +139,7 @@ def _chosen(condition: Value, yes: Long, no: Long) -> Long:
 @helper("uint32x2")
 def _quotient(*words: Value) -> Value:
     """Long division, unless both fit a word. The quotient's bits push the dividend's out."""
-    module, a, b = words[0].module, Long(*words[:2]), Long(*words[2:])
+    module, a, b = words[0].module, Long(words[0], words[1]), Long(words[2], words[3])
     zero, one = a.low.like(0), a.low.like(1)
     is_short = (a.high | b.high).equals(0)
     held = Array(module, "uint64", 2, Space.FUNCTION)

@@ -169,7 +169,7 @@ class Entries:
         # What is not kept is not read.
         values = dict.fromkeys((_HIDDEN, _SOURCE_MASK), Tensor.empty((0,), "float32"))
         values |= self._token(b, ids, text.past, uses_cache=True)
-        pasts = {}
+        pasts: dict[str, Past] = {}
         for name, each in self.kept.items():
             cache, length = (
                 state.caches[name],
@@ -208,7 +208,8 @@ def _with_length(kept: Kept, length: Extent) -> Shape:
 def _require_grown(pasts: Mapping[str, Past], outputs: Mapping[str, Tensor]) -> None:
     for name, past in pasts.items():
         present = outputs.get(name.replace(_PAST, _PRESENT))
-        if past.present is None or present is None or not past.present.var.same_as(present.var):
+        grown = None if past.present is None else past.present.var
+        if grown is None or present is None or not grown.same_as(present.var):
             raise Error(
                 f"the decoder does not give {name!r} back with the new token added; export the "
                 "model with `optimum-cli export onnx`, and without optimising it"

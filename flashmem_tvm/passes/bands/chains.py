@@ -80,7 +80,7 @@ def choose_chains(tasks: Tasks, band_bytes: int, page_bytes: int) -> list[Chain]
     lowest = [0]
     for at, own in enumerate(usage):
         peaks = (max(lowest[each.start], each.peak_bytes) for each in ending[at])
-        lowest.append(min([max(lowest[at], own), *peaks]))
+        lowest.append(min([max(lowest[at], int(own)), *peaks]))
     goal, peak = lowest[-1] * _SLACK, usage.max(initial=0)
     if peak - lowest[-1] < max(band_bytes, peak // 8):
         return []

@@ -90,7 +90,7 @@ def _path_from(graph: StageGraph, first: Node) -> _Path:
     _expect(_contraction(graph, first))
     waiting: list[tuple[int, Node]] = []
     costs: dict[ir.Var, int] = {}
-    node, between, statistics = first, set(), []
+    node, between, statistics = first, set[Node](), []
     while node is first or not _contraction(graph, node):
         _expect(node.stage.output not in graph.exposed and len(between) < _MAX_STAGES)
         if node.stage.reducer is None:

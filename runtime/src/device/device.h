@@ -101,7 +101,8 @@ class Queue : public Resource {
   // A copy that signals. `data` lies in `host`.
   virtual uint64_t upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
                           const HostMemory& host, const uint8_t* data, uint64_t after) = 0;
-  // Returns once `data`, which lies in `host`, is filled. Many threads may do this side by side.
+  // Of a finished queue. Returns once `data`, which lies in `host`, is filled. Many threads may do
+  // this side by side.
   virtual void download(const Memory& from, uint64_t offset, uint64_t size_bytes,
                         const HostMemory& host, uint8_t* data) = 0;
 

@@ -14,6 +14,7 @@ constexpr uint64_t kBindingStepBytes = 256;
 constexpr uint64_t kLargestTexelBytes = 16;
 // Waking a thread takes as long as a tenth of a token. A phone's battery matters more than that.
 constexpr std::chrono::milliseconds kSpinPeriod{5};
+constexpr std::chrono::microseconds kGatheringPeriod{20};
 
 const Storage& storage_of(const HostMemory& host) {
   return *static_cast<const HostStorage&>(host).storage;
@@ -145,12 +146,12 @@ uint64_t Stream::submit(const Command& command, uint64_t after) {
 // ---- Waiting ----
 
 // With the mutex, or as one of its waiters.
-Result Stream::await(Batch& batch) {
+Result Stream::await(Batch& batch, bool is_urgent) {
   const auto wait_for = [&](uint64_t most_ns) {
     return context_.vk.WaitForFences(context_.device, 1, &batch.fence.get(), 1, most_ns);
   };
   Result result = kTimeout;
-  if (context_.offer.is_discrete && bounce_) {
+  if (context_.offer.is_discrete && is_urgent) {
     const Clock::time_point end = Clock::now() + kSpinPeriod;
     while ((result = wait_for(0)) == kTimeout && Clock::now() < end) continue;
   }
@@ -161,7 +162,7 @@ Result Stream::await(Batch& batch) {
   return result;
 }
 
-Result Stream::await(uint64_t value) noexcept {
+Result Stream::await(uint64_t value, bool is_urgent) noexcept {
   Batch* first = nullptr;
   {
     const Lock lock(mutex_);
@@ -172,7 +173,7 @@ Result Stream::await(uint64_t value) noexcept {
     }
     ++first->waiters;
   }
-  const Result result = await(*first);
+  const Result result = await(*first, is_urgent);
   --first->waiters;
   return result;
 }
@@ -183,7 +184,7 @@ void Stream::wait(uint64_t value) {
     const Lock lock(mutex_);
     if (value > flushed_) flush_list();
   }
-  check(await(value), "complete a command");
+  check(await(value, bounce_ != nullptr), "complete a command");
 }
 
 // After a failure nothing is left that could touch the caller's memory, or a buffer that it frees.
@@ -252,14 +253,32 @@ uint64_t Stream::upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
   return add(copy, nullptr, after);
 }
 
+// A submission costs more than a chunk's copy, so the threads that copy an output share theirs.
 void Stream::download(const Memory& from, uint64_t offset, uint64_t size_bytes,
                       const HostMemory& host, uint8_t* data) {
+  if (bounce_) return other().download(from, offset, size_bytes, host, data);
   const uint64_t start = data - host.data();
-  const uint64_t done = submit(
-      {Command::kCopy, 0, &storage_of(host), start, &Storage::of(from), offset, size_bytes}, 0);
-  const Result result = await(done);
+  Lock lock(mutex_);
+  add({Command::kCopy, 0, &storage_of(host), start, &Storage::of(from), offset, size_bytes},
+      nullptr, 0);
+  const uint64_t before = flushed_, discards = discards_;
+  if (context_.offer.is_discrete) {
+    const Unlocked unlocked(lock);
+    for (const auto end = Clock::now() + kGatheringPeriod; Clock::now() < end;) continue;
+  }
+  try {
+    if (flushed_ == before) flush_list();
+  } catch (...) {
+    list_.clear();
+    ++discards_;
+    throw;
+  }
+  const uint64_t done = flushed_;
+  const bool is_lost = discards_ != discards;
+  lock.unlock();
+  const Result result = await(done, true);
   if (result != 0) settle(done);
-  check(result, "complete a command");
+  check(is_lost ? kErrorOutOfDeviceMemory : result, "complete a command");
 }
 
 void Stream::write(const Memory& to, uint64_t offset, uint64_t size_bytes, const void* data) {

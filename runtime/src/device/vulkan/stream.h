@@ -82,14 +82,14 @@ class Stream final : public Queue {
   uint64_t add(const Command& command, const Dispatch* dispatch, uint64_t after);
   void flush_list();
   Batch& take_batch(uint64_t digest);
-  Result await(Batch& batch);
+  Result await(Batch& batch, bool is_urgent = false);
   void collect_times(Batch& batch);
   uint32_t first_query(const Batch& batch) const;
 
   // Adds a command and flushes, or fails and does neither.
   uint64_t submit(const Command& command, uint64_t after);
   // For a value that has been flushed.
-  Result await(uint64_t value) noexcept;
+  Result await(uint64_t value, bool is_urgent = false) noexcept;
   // Room in the bounce buffer, which may first finish the queue.
   uint64_t claim(uint64_t size_bytes);
   Stream& other() const { return *pair_.streams[bounce_ ? 1 : 0]; }
@@ -111,8 +111,9 @@ class Stream final : public Queue {
   std::array<Batch, kBatches> batches_;
   uint64_t last_ = 0;
   uint64_t flushed_ = 0;
-  uint64_t awaited_ = 0;  // Of the other stream.
-  Handle queries_;        // Only while timing.
+  uint64_t discards_ = 0;  // Of lists with downloads in them.
+  uint64_t awaited_ = 0;   // Of the other stream.
+  Handle queries_;         // Only while timing.
   uint64_t first_timed_ = 0;
   std::vector<std::array<int64_t, 2>> timed_ns_;  // By value, from that one, on the device's clock.
 };

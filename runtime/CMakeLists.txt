@@ -15,6 +15,9 @@ set_target_properties(
 target_compile_features(flashmem_objects PUBLIC cxx_std_17)
 target_compile_definitions(flashmem_objects PRIVATE _FILE_OFFSET_BITS=64)
 target_compile_options(flashmem_objects PRIVATE -Wall -Wextra -ffunction-sections -fdata-sections)
+# -O3 would add a fifth to the library, and only the checksum gains from it.
+target_compile_options(flashmem_objects PRIVATE $<$<CONFIG:Release>:-O2>)
+set_source_files_properties(src/base/checksum.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 target_include_directories(flashmem_objects PUBLIC include src)
 target_link_libraries(flashmem_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Android 15 and later may run on 16 KiB pages.

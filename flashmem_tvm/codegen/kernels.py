@@ -16,7 +16,9 @@ def generate(
 ) -> Kernel:
     """The name comes from the code, so a package and the cache hold equal kernels once."""
     lowered = function.with_body(lower_operations(function.body))
-    head, rest = source_of(lowered, group_size) if target.api is not Api.VULKAN else ("", "")
+    head, rest = (
+        source_of(lowered, group_size, target) if target.api is not Api.VULKAN else ("", "")
+    )
     shader = (
         b"" if target.api is Api.OPENCL else shader_of(lowered, group_size, target.capabilities)
     )

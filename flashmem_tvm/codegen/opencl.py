@@ -47,11 +47,11 @@ def prelude(target: Target) -> str:
     return _HALF_ARITHMETIC * target.capabilities.half_arithmetic + _PRELUDE
 
 
-def source_of(function: tirx.PrimFunc, group_size: int) -> tuple[str, str]:
+def source_of(function: tirx.PrimFunc, group_size: int, target: Target) -> tuple[str, str]:
     """What comes before a kernel's name, and after it. Its operations have been lowered."""
     # The compiler must leave enough registers for a whole group, and does better knowing its size.
     head = f"__kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))\nvoid "
-    return head, _Printer().function(function)
+    return head, _Printer(group_size, is_split=target.launch_flops != 0).function(function)
 
 
 def _type(dtype: str) -> str:
@@ -81,7 +81,8 @@ def _float(value: float, dtype: str) -> str:
 class _Printer:
     """Expressions come back ready to be operands, in brackets where they need them."""
 
-    def __init__(self) -> None:
+    def __init__(self, group_size: int, is_split: bool) -> None:
+        self._group_size, self._is_split = group_size, is_split
         self._lines: list[str] = []
         self._depth = 1
         self._names: dict[ir.Var, str] = {}
@@ -156,8 +157,12 @@ class _Printer:
                 kind, (count,) = _type(str(array.dtype)), shape_of(array)
                 self._line(f"{space}{kind} {self._declare(array)}[{count}];")
             case tirx.AttrStmt():
-                query = "get_group_id" if node.node.thread_tag == GROUP_SCOPE else "get_local_id"
-                self._define(node.node.var, f"(int){query}(0)")
+                number = "(int)get_local_id(0)"
+                if node.node.thread_tag == GROUP_SCOPE:
+                    # An offset moves the items of a launch's later parts, but not their groups.
+                    skipped = f" + (int)(get_global_offset(0) / {self._group_size})"
+                    number = "(int)get_group_id(0)" + skipped * self._is_split
+                self._define(node.node.var, number)
                 self._statement(node.body)
             case _:
                 raise TypeError(f"a scheduled function cannot hold {type(node).__name__}")

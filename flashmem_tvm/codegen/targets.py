@@ -39,6 +39,8 @@ class Target:
     register_quads: int
     # Whether local memory is faster than the cache, so that operands are worth staging there.
     fast_local_memory: bool
+    # Unless 0, the most work in one launch: a few milliseconds, so that frames are drawn between.
+    launch_flops: int = 0
     capabilities: Capabilities = Capabilities()
     api: Api = Api.OPENCL
 
@@ -52,8 +54,20 @@ TARGETS = {
     target.name: target
     for target in (
         Target("gpu", 256, 32 << 10, 16384, 132, 32768, 16, fast_local_memory=True),
-        Target("adreno", 256, 16 << 10, 16384, 12, 8192, 8, fast_local_memory=False),
-        Target("mali", 64, 16 << 10, 16384, 16, 4096, 4, fast_local_memory=False),
+        Target(
+            "adreno", 256, 16 << 10, 16384, 12, 8192, 8, fast_local_memory=False, launch_flops=10**9
+        ),
+        Target(
+            "mali",
+            64,
+            16 << 10,
+            16384,
+            16,
+            4096,
+            4,
+            fast_local_memory=False,
+            launch_flops=10**9 // 2,
+        ),
     )
 }
 

@@ -90,6 +90,7 @@ def compile_language_model(
         half_arithmetic=is_half,
         state_parts=state_parts if len(state_parts) > 1 else (),
         reserved_bytes=reserved_bytes,
+        launch_flops=options.target.launch_flops,
         attachments=tuple(writer.add_attachment(*each) for each in attachments.items()),
     )
     writer.finish(sets.added_to(rest, options.storage))

@@ -138,6 +138,7 @@ class PackageBuilder:
             provenance.to_json(),
             half_arithmetic=options.target.capabilities.half_arithmetic,
             reserved_bytes=extras.reserved_bytes,
+            launch_flops=options.target.launch_flops,
             attachments=tuple(starmap(self._writer.add_attachment, extras.attachments.items())),
         )
         self._writer.finish(self._sets.added_to(rest, options.storage))

@@ -325,6 +325,7 @@ class Program:
     reserved_bytes: int = 0  # host memory for a library above the runtime, in the smallest budget
     attachments: tuple[Attachment, ...] = ()
     sets: tuple[PageSet, ...] = ()  # They hold the last pages, which no plan or visit names.
+    launch_flops: int = 0  # Unless 0, the runtime makes a launch with more in parts.
 
     @property
     def visited_pages(self) -> tuple[Page, ...]:

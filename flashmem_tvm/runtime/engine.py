@@ -34,6 +34,7 @@ class Engine:
     "vulkan" or "auto", which is OpenCL unless that has no device or cannot run the first package.
     With `start_early`, a load that compiles kernels returns with the first, and a run waits for
     each later one as it gets there; a kernel that the driver rejects then fails the runs.
+    `low_priority` asks the driver to put other work first.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Engine:
         upload_route: str = "auto",
         api: str = "auto",
         start_early: bool = False,
+        low_priority: bool = False,
         host: Host | None = None,
     ) -> None:
         options = (
@@ -60,6 +62,7 @@ class Engine:
             _choice("an upload route", upload_route, _UPLOAD_ROUTES),
             _choice("an API", api, APIS),
             int(start_early),
+            int(low_priority),
         )
         self._host = host or local_host()
         self._module = call(self._host.module["create_engine"], *options)

@@ -29,6 +29,7 @@ class Device:
     driver: str
     limits: DeviceLimits
     api: str = "opencl"
+    version: str = ""  # On a phone it may be all that tells two drivers apart.
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -143,9 +144,13 @@ class ModelStats:
     expert_hits: int = 0
     expert_misses: int = 0
     cached_bytes: int = 0  # expert pages that are on the device now, beside `kept_bytes`
+    read_route: str | None = None  # of the latest chunk: "cached", "direct" or "dropped"
+    slot_route: str | None = None  # "device copy", "host copy" or "in place"
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        fields["read_route"] = (None, "cached", "direct", "dropped")[fields["read_route"]]
+        fields["slot_route"] = (None, "device copy", "host copy", "in place")[fields["slot_route"]]
         fields["wait_reason"] = (None, "queue", "memory", "state")[fields["wait_reason"]]
         return cls(**fields)
 

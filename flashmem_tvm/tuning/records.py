@@ -97,16 +97,22 @@ class Records:
         return Records(files[0])
 
     @staticmethod
-    def for_device(folder: Path, device: str) -> "Records":
+    def for_device(folder: Path, device: str, version: str = "") -> "Records":
+        """Those that were made with another version of the device stay apart."""
         path = folder / f"{re.sub(r'[^a-z0-9]+', '-', device.lower()).strip('-')}.jsonl"
+        if path.exists():
+            if (found := Records(path))._header.get("device_version", version) == version:
+                return found
+            path = path.with_stem(f"{path.stem}-{hashlib.sha256(version.encode()).hexdigest()[:8]}")
         if not path.exists():
             try:
                 folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise Error(f"cannot make {folder}: {error.strerror}; choose another") from error
             with atomic_write(path) as file:
+                header = {"format": FORMAT, "version": VERSION, "device": device}
                 file.write(
-                    json.dumps({"format": FORMAT, "version": VERSION, "device": device}).encode()
+                    json.dumps(header | ({"device_version": version} if version else {})).encode()
                 )
         return Records(path)
 

@@ -200,6 +200,7 @@ def write_trial(
             entries,
             plan,
             half_arithmetic=target.capabilities.half_arithmetic,
+            launch_flops=target.launch_flops,
         )
     )
     return inputs

@@ -20,7 +20,7 @@ from flashmem_tvm.compiler.stages import Lowered, lower
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph
 from flashmem_tvm.ir import sizes
-from flashmem_tvm.runtime import Model, inspect
+from flashmem_tvm.runtime import Device, Model, inspect
 from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.schedules import rule_for
@@ -64,7 +64,7 @@ class TuningReport:
 class _Profile:
     """Milliseconds by workload, for each entry of one package. Only those that ran count."""
 
-    device: str
+    device: Device
     rules: dict[str, Rule]
     subjects: dict[str, Subject]
     entries: list[dict[str, float]]
@@ -128,7 +128,10 @@ def _tune(
     lowered = lower(graph, options)
     profile = _profile(lowered, [None], pool, timeout_s, at)
     profile_s = report("Tuning")
-    records, key = Records.for_device(Path(folder), profile.device), model_key(graph, options)
+    records, key = (
+        Records.for_device(Path(folder), profile.device.name, profile.device.version),
+        model_key(graph, options),
+    )
     known = options.page_bytes or records.page_bytes(graph, options)
     page_bytes = options.page_bytes or DEFAULT_PAGE_BYTES
     for other in _OTHER_PAGE_BYTES if known is None else {known} - {page_bytes}:
@@ -155,7 +158,7 @@ def _tune(
         progress("Tuning", math.ceil(seconds), math.ceil(seconds))
     failed = sum(not math.isfinite(trial.ms) for trial in trials)
     return TuningReport(
-        profile.device,
+        profile.device.name,
         str(records.path),
         page_bytes,
         len(profile.rules),
@@ -203,7 +206,7 @@ def _profile(
                 rounds.append([_launch_ms(model, inputs, name, len(launches)) for name in names])
                 _afresh(model).run(inputs)
                 run_ms.append(model.stats.last_run_ms)
-            device = model.device_name
+            device = model.device
     entries: list[dict[str, float]] = []
     for times in np.median(rounds, 0):
         entries.append(defaultdict(float))

@@ -69,7 +69,7 @@ inline Value describe(const flashmem_device_info& from) {
                  FLASHMEM_FIELD(local_bytes), FLASHMEM_FIELD(max_group_size),
                  FLASHMEM_FIELD(max_image_width), FLASHMEM_FIELD(max_image_height),
                  FLASHMEM_FIELD(has_fp16), FLASHMEM_FIELD(shares_host_memory),
-                 FLASHMEM_FIELD(image_pitch_texels), FLASHMEM_FIELD(api)});
+                 FLASHMEM_FIELD(image_pitch_texels), FLASHMEM_FIELD(api), FLASHMEM_FIELD(version)});
 }
 
 inline Value describe(const flashmem_engine_stats& from) {
@@ -88,7 +88,8 @@ inline Value describe(const flashmem_model_stats& from) {
                  FLASHMEM_FIELD(bytes_read), FLASHMEM_FIELD(expert_hits),
                  FLASHMEM_FIELD(expert_misses), FLASHMEM_FIELD(cached_bytes),
                  FLASHMEM_FIELD(last_run_ms), FLASHMEM_FIELD(stall_ms), FLASHMEM_FIELD(wait_ms),
-                 FLASHMEM_FIELD(wait_reason), FLASHMEM_FIELD(preemptions)});
+                 FLASHMEM_FIELD(wait_reason), FLASHMEM_FIELD(read_route),
+                 FLASHMEM_FIELD(slot_route), FLASHMEM_FIELD(preemptions)});
 }
 
 inline Value shape_of(const flashmem_tensor_info& from) {

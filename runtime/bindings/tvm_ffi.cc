@@ -334,7 +334,7 @@ class EngineModule final : public ffi::ModuleObj {
 ffi::Module create_engine(int64_t budget_bytes, int64_t device_type, int64_t device_index,
                           int64_t read_bytes_per_second, int64_t readers, int64_t queued_launches,
                           int64_t queued_flops, int64_t upload_route, int64_t api,
-                          int64_t start_early) {
+                          int64_t start_early, int64_t low_priority) {
   const flashmem_engine_options options{sizeof options,
                                         static_cast<uint64_t>(budget_bytes),
                                         static_cast<uint32_t>(device_type),
@@ -346,7 +346,8 @@ ffi::Module create_engine(int64_t budget_bytes, int64_t device_type, int64_t dev
                                         nullptr,
                                         static_cast<uint64_t>(upload_route),
                                         static_cast<uint64_t>(api),
-                                        static_cast<uint64_t>(start_early)};
+                                        static_cast<uint64_t>(start_early),
+                                        static_cast<uint64_t>(low_priority)};
   return ffi::Module(ffi::make_object<EngineModule>(options));
 }
 

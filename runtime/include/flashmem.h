@@ -81,6 +81,7 @@ typedef struct flashmem_device_info {
   uint64_t shares_host_memory;
   uint64_t image_pitch_texels; /* Of an image over a buffer; 0 if the device makes none. */
   uint64_t api;
+  char version[128]; /* The device's own. On a phone it may be all that tells two drivers apart. */
 } flashmem_device_info;
 
 /* Each API numbers its own devices. These two list OpenCL's. */
@@ -202,6 +203,7 @@ typedef struct flashmem_engine_options {
   /* If not 0, a load that compiles returns with its first kernel, and a run waits for each later
    * one as it gets there. A kernel that the driver rejects then fails the runs and not the load. */
   uint64_t start_early;
+  uint64_t low_priority; /* If not 0, asks the driver to put other work, such as the UI's, first. */
 } flashmem_engine_options;
 
 typedef struct flashmem_engine_stats {
@@ -231,6 +233,22 @@ typedef enum flashmem_wait_reason {
   FLASHMEM_WAIT_STATE = 3   /* An unfinished run of the same model was using the state. */
 } flashmem_wait_reason;
 
+/* How the latest chunk of a model's pages was read. */
+typedef enum flashmem_read_route {
+  FLASHMEM_READ_ROUTE_NONE = 0,
+  FLASHMEM_READ_ROUTE_CACHED = 1, /* From memory, or through the page cache. */
+  FLASHMEM_READ_ROUTE_DIRECT = 2, /* Around the page cache. */
+  FLASHMEM_READ_ROUTE_DROPPED = 3 /* Through it, or possibly so, and then dropped from it. */
+} flashmem_read_route;
+
+/* How that chunk reached its slot. */
+typedef enum flashmem_slot_route {
+  FLASHMEM_SLOT_ROUTE_NONE = 0,
+  FLASHMEM_SLOT_ROUTE_DEVICE_COPY = 1, /* The copy route. */
+  FLASHMEM_SLOT_ROUTE_HOST_COPY = 2,   /* The mapped route, by way of staging. */
+  FLASHMEM_SLOT_ROUTE_IN_PLACE = 3     /* The mapped route, where a slot is ordinary memory. */
+} flashmem_slot_route;
+
 typedef struct flashmem_model_stats {
   size_t struct_size;
   uint64_t peak_bytes; /* The engine's. */
@@ -248,6 +266,8 @@ typedef struct flashmem_model_stats {
   uint64_t expert_hits;
   uint64_t expert_misses;
   uint64_t cached_bytes; /* Expert pages that are on the device now, beside `kept_bytes`. */
+  uint32_t read_route;
+  uint32_t slot_route;
 } flashmem_model_stats;
 
 FLASHMEM_API flashmem_status flashmem_engine_create(const flashmem_engine_options* options,

@@ -27,7 +27,7 @@ _PER_TEST = (
 _CONTROLS = (
     *("fail_at", "stay_failed", "upload_delay_us", "launch_delay_us", "poison"),
     *("max_image_height", "max_kernel_group_size", "phone", "pitch_texels", "refuse_views"),
-    "as_nvidia",
+    *("as_nvidia", "kill_at", "imports", "version", "stale_binaries", "low_priorities"),
 )
 PHONES = {"adreno": 1, "mali": 2}  # Values of `phone`.
 

@@ -14,7 +14,7 @@ from tests.runtime.spy import Spy
 ROLES = {"itself": 0, "baseline": 1, "card": 2}
 _OWN = (
     *("role", "padding_bytes", "takes_allowance", "reject_at", "hold_from"),
-    *("recordings", "barriers", "skip_barriers", "imports"),
+    *("recordings", "barriers", "skip_barriers", "imported"),
 )
 
 

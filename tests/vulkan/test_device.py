@@ -41,7 +41,7 @@ def test_streaming_is_right_and_in_budget_on_each_kind_of_device(chain_for, vulk
     assert len(launches) == len(sample.program.entries[0].launches)
     assert all(span.start_ns <= span.end_ns for span in spans)
     assert vulkan_spy.refusals == 0
-    assert (vulkan_spy.imports > 0) == (role != "baseline")
+    assert (vulkan_spy.imported > 0) == (role != "baseline")
 
 
 def test_a_package_at_an_odd_place_in_its_file_is_uploaded(chain_for, tmp_path):

@@ -11,7 +11,8 @@ flashmem_engine* engine(jlong handle) { return from_handle<flashmem_engine>(hand
 flashmem_model* model(jlong handle) { return from_handle<flashmem_model>(handle); }
 
 jlong create(JNIEnv* env, jclass, jlong budget_bytes, jint device, jint route, jint launches,
-             jlong flops, jbyteArray cache_dir, jint api, jboolean start_early) {
+             jlong flops, jbyteArray cache_dir, jint api, jboolean start_early,
+             jboolean low_priority) {
   return guarded(env, [&] {
     const std::string folder = to_text(env, cache_dir);
     flashmem_engine_options options{};
@@ -23,6 +24,7 @@ jlong create(JNIEnv* env, jclass, jlong budget_bytes, jint device, jint route, j
     options.max_queued_flops = flops;
     options.api = api;
     options.start_early = start_early;
+    options.low_priority = low_priority;
     options.cache_dir = cache_dir ? folder.c_str() : nullptr;
     flashmem_engine* created = nullptr;
     check(flashmem_engine_create(&options, &created));
@@ -136,7 +138,7 @@ void bind_all(JNIEnv* env) {
   using Stats = flashmem_engine_stats;
   bind(env, "org/flashmem/Engine",
        {
-           method("create", "(JIIIJ[BIZ)J", create),
+           method("create", "(JIIIJ[BIZZ)J", create),
            method("release", "(J)V", plain<flashmem_engine, flashmem_engine_release>),
            method("loadFile", "(J[BIJJ)J", load_file),
            method("loadMemory", "(JLjava/nio/ByteBuffer;)J", load_memory),

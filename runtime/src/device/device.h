@@ -24,7 +24,11 @@ class Resource {
 };
 
 // A buffer or a 2D image. A range of an image is in bytes too, and is whole rows.
-class Memory : public Resource {};
+class Memory : public Resource {
+ public:
+  // If it is mapped: whether a direct read can fill it, and the host read it back at full speed.
+  virtual bool is_ordinary() const = 0;
+};
 // The most that one takes of the heap.
 constexpr size_t kMemoryRecordBytes = 32;
 
@@ -78,6 +82,7 @@ struct Dispatch {
   };
 
   const Function* function = nullptr;
+  uint32_t first_group = 0;  // Above 0 only for a package that has a bound on its launches.
   uint32_t groups = 0;
   uint32_t group_size = 0;
   std::vector<Binding> bindings;
@@ -113,7 +118,7 @@ class Queue : public Resource {
 
   // Blocks until the host may write the range, whose content is then undefined.
   virtual uint8_t* map(const Memory& memory, uint64_t offset, uint64_t size_bytes) = 0;
-  // Hands the range back to the device, and signals.
+  // Hands the range back to the device. Signals if that takes a command, and otherwise gives 0.
   virtual uint64_t unmap(const Memory& memory, uint8_t* data) = 0;
   // For clean-up: the same, and blocks until it has ended.
   virtual void abandon(const Memory& memory, uint8_t* data) noexcept = 0;
@@ -173,8 +178,11 @@ class Device : public Resource {
 
 struct DeviceListing {
   flashmem_device_info info;
-  std::function<std::unique_ptr<Device>()> open;
+  std::function<std::unique_ptr<Device>(bool low_priority)> open;
 };
+
+// Such a GPU also draws the screen, its driver kills a long launch, and memory is scarce.
+bool is_phone(const flashmem_device_info& device);
 
 // Each `api` is a flashmem_api, and not the automatic one.
 const char* api_name(uint64_t api);

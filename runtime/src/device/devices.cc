@@ -1,12 +1,19 @@
 // Lists the devices of an API, and chooses one.
 #include <algorithm>
 #include <cinttypes>
+#include <cstring>
 
 #include "base/error.h"
 #include "device/opencl/opencl.h"
 #include "device/vulkan/vulkan.h"
 
 namespace flashmem {
+
+bool is_phone(const flashmem_device_info& device) {
+  const auto is_named = [&](const char* family) { return std::strstr(device.name, family); };
+  constexpr const char* kFamilies[] = {"Adreno", "Mali", "Immortalis", "PowerVR", "Xclipse"};
+  return std::any_of(std::begin(kFamilies), std::end(kFamilies), is_named);
+}
 
 const char* api_name(uint64_t api) { return api == FLASHMEM_API_VULKAN ? "Vulkan" : "OpenCL"; }
 

@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include <dlfcn.h>
 #include <malloc.h>
 
 #include <cinttypes>
@@ -13,11 +14,16 @@ uint64_t as_limit(uint64_t budget_bytes) {
   return budget_bytes == 0 ? kNoBudget : std::min(budget_bytes, kNoBudget);
 }
 
-// A driver may take its memory from malloc, and glibc's keeps what is freed until it is told.
+// A driver may take its memory from malloc, and that keeps what is freed until it is told.
 void return_free_heap([[maybe_unused]] Lock& lock) {
 #ifdef __GLIBC__
   const Unlocked unlocked(lock);
   malloc_trim(0);
+#elif defined(__BIONIC__)
+  constexpr int kPurge = -101;  // M_PURGE. Before API 26 there is no mallopt to link with.
+  const Unlocked unlocked(lock);
+  if (void* found = dlsym(RTLD_DEFAULT, "mallopt"))
+    reinterpret_cast<int (*)(int, int)>(found)(kPurge, 0);
 #endif
 }
 
@@ -340,6 +346,8 @@ flashmem_model_stats Engine::stats(const Model& model) {
   stats.peak_bytes = ledger_.totals().peak_bytes;
   stats.kept_bytes = model.kept_bytes;
   stats.cached_bytes = model.cached_bytes;
+  stats.read_route = model.read_route;
+  stats.slot_route = model.slot_route;
   return stats;
 }
 

@@ -329,13 +329,15 @@ uint64_t Executor::launch(Lock& lock, Cursor& cursor, bool must_signal) {
 
   dispatch_.function = cursor.model.functions[launch.kernel].get();
   dispatch_.group_size = cursor.model.package.program.kernels[launch.kernel].group_size;
-  dispatch_.groups = launch.groups;
-  uint64_t flops = launch.flops;
+  uint64_t groups = launch.groups, flops = launch.flops;
   if (!entry.live.empty() && entry.live[number].groups != Live::kFixed) {
     const Live& live = entry.live[number];
-    dispatch_.groups = std::clamp<int64_t>(cursor.values.term(live.groups), 1, launch.groups);
+    groups = std::clamp<int64_t>(cursor.values.term(live.groups), 1, launch.groups);
     flops = std::max<int64_t>(cursor.values.term(live.flops), 0);
   }
+  const uint64_t bound = cursor.model.package.program.launch_flops;
+  const uint64_t parts =
+      bound == 0 || flops <= bound ? 1 : std::min((flops - 1) / bound + 1, groups);
 
   size_t& first = cursor.stretch.next_departure;
   size_t end = first;
@@ -344,27 +346,42 @@ uint64_t Executor::launch(Lock& lock, Cursor& cursor, bool must_signal) {
     frees_slot |= !cursor.model.slots[departure(end).page]->kept;
   }
   const bool admits_pages = frees_slot || cursor.stretch.next_gate == number + 1;
-  // The window is two halves: the device works on one while this thread queues the other.
-  cursor.queued_launches += 1;
-  cursor.queued_flops += std::min(flops, window_.flops);
   const uint64_t most_launches =
       cursor.model.resident && run.options.state ? window_.stepping_launches : window_.launches;
   const bool is_final = cursor.stretch.is_last && number + 1 == entry.launches.size();
-  const bool is_checkpoint = !is_final && (cursor.queued_launches >= most_launches / 2 ||
-                                           cursor.queued_flops >= window_.flops / 2);
+  const auto await_window = [&](uint64_t latest) {
+    queue_.wait(most_launches == 1 ? latest : cursor.checkpoint);
+    cursor.checkpoint = latest;
+    cursor.queued_launches = cursor.queued_flops = 0;
+  };
 
   uint64_t done = 0;
+  bool is_checkpoint = false;
   {
     const Unlocked unlocked(lock);
     bind_arguments(cursor, launch);
-    const bool is_awaited = admits_pages || is_checkpoint || must_signal;
-    done = queue_.dispatch(dispatch_, cursor.uploads, is_awaited || run.trace);
-    if (run.trace) run.trace->add(FLASHMEM_SPAN_LAUNCH, number, 0, queue_, done);
-    if (cursor.launches++ == cursor.next_flush || is_awaited) {
-      queue_.flush();
-      // The first flushes come sooner, since the device has nothing else to do.
-      cursor.next_flush = cursor.launches - 1 +
-                          std::min(kFirstFlush + 4 * cursor.launches, device_.launches_per_flush());
+    for (uint64_t part = 0, first_done = 0; part < parts; ++part) {
+      if (is_checkpoint) await_window(done);
+      const bool is_last = part + 1 == parts;
+      // The window is two halves: the device works on one while this thread queues the other.
+      cursor.queued_launches += 1;
+      cursor.queued_flops += std::min(flops / parts, window_.flops);
+      is_checkpoint = !(is_final && is_last) && (cursor.queued_launches >= most_launches / 2 ||
+                                                 cursor.queued_flops >= window_.flops / 2);
+      const bool is_awaited = is_checkpoint || (is_last && (admits_pages || must_signal));
+      dispatch_.first_group = groups * part / parts;
+      dispatch_.groups = groups * (part + 1) / parts - dispatch_.first_group;
+      done = queue_.dispatch(dispatch_, cursor.uploads, is_awaited || run.trace);
+      if (part == 0) first_done = done;
+      if (run.trace && is_last)
+        run.trace->add(FLASHMEM_SPAN_LAUNCH, number, 0, queue_, first_done, done);
+      if (cursor.launches++ == cursor.next_flush || is_awaited || !is_last) {
+        queue_.flush();
+        // The first flushes come sooner, since the device has nothing else to do.
+        cursor.next_flush =
+            cursor.launches - 1 +
+            std::min(kFirstFlush + 4 * cursor.launches, device_.launches_per_flush());
+      }
     }
   }
   ++run.next_launch;
@@ -380,9 +397,7 @@ uint64_t Executor::launch(Lock& lock, Cursor& cursor, bool must_signal) {
 
   if (is_checkpoint) {
     const Unlocked unlocked(lock);
-    queue_.wait(most_launches == 1 ? done : cursor.checkpoint);
-    cursor.checkpoint = done;
-    cursor.queued_launches = cursor.queued_flops = 0;
+    await_window(done);
   }
   return done;
 }

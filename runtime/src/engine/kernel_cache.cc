@@ -99,7 +99,8 @@ KernelCache::KernelCache(Device& device, const std::string& dir, std::string_vie
       held_bytes_(held_bytes),
       scratch_(scratch) {
   const flashmem_device_info& info = device.info();
-  for (const char* text : {info.name, info.platform, info.driver, device.compiler_options()}) {
+  for (const char* text :
+       {info.name, info.platform, info.driver, info.version, device.compiler_options()}) {
     seed_ = checksum(text, std::strlen(text), seed_);
   }
 }
@@ -132,12 +133,8 @@ std::unique_ptr<Binary> KernelCache::load(uint64_t binary_checksum) {
   if (!file || fstat(file.get(), &status) != 0) return nullptr;
   const auto size_bytes = static_cast<size_t>(status.st_size);
   const auto load_bytes = [&](std::string_view bytes) -> std::unique_ptr<Binary> {
-    if (checksum(bytes.data(), bytes.size()) != binary_checksum) return nullptr;
-    try {
-      return device_.load_binary(bytes);
-    } catch (const Error&) {
-      return nullptr;  // The driver has changed without changing its version.
-    }
+    return checksum(bytes.data(), bytes.size()) == binary_checksum ? device_.load_binary(bytes)
+                                                                   : nullptr;
   };
   // A read is preferred, because it reports a failing disk as an error and a mapping cannot.
   if (!scratch_.use(held_bytes_ + size_bytes)) {

@@ -26,7 +26,7 @@ class KernelCache {
   uint64_t key(const KernelCode& kernel) const;
   // The checksum of a binary with this kernel in it.
   std::optional<uint64_t> find(uint64_t key) const;
-  // Null if the binary is missing or unusable.
+  // Null if the binary is missing or damaged. Fails if the driver does not take it.
   std::unique_ptr<Binary> load(uint64_t binary_checksum);
   void store(const Binary& binary, const std::vector<uint64_t>& keys);
 

@@ -19,7 +19,9 @@ KernelBuild::KernelBuild(Model& model, std::string program_bytes, Charge scratch
   scratch_.use(bytes_.size());
   scratch_.release_unused();
   order_missing();
-  const size_t threads = std::min(device.compiler_threads(), missing_.size());
+  // What a compiler takes is outside the budget.
+  const size_t most_threads = is_phone(device.info()) ? 2 : SIZE_MAX;
+  const size_t threads = std::min({device.compiler_threads(), most_threads, missing_.size()});
   batches_ = device.compiles_singly() ? missing_.size() : threads;
   threads_.reserve(threads);
   working_ += threads;
@@ -61,8 +63,15 @@ void KernelBuild::load_cached() {
   std::unique_ptr<Binary> binary;
   for (size_t i = 0; i < hits.size(); ++i) {
     const auto [binary_checksum, kernel] = hits[i];
-    if (i == 0 || binary_checksum != hits[i - 1].first) binary = cache_.load(binary_checksum);
-    if (binary) publish(kernel, binary->function(code(kernel)));
+    try {
+      if (i == 0 || binary_checksum != hits[i - 1].first) {
+        binary.reset();
+        binary = cache_.load(binary_checksum);
+      }
+      if (binary) publish(kernel, binary->function(code(kernel)));
+    } catch (const Error&) {
+      continue;  // A driver may change and keep its version. Any other fault shows again.
+    }
   }
 }
 

@@ -21,11 +21,13 @@ size_t choose_readers(const flashmem_engine_options& options) {
 }
 
 Window choose_window(const flashmem_engine_options& options, const flashmem_device_info& device) {
-  const uint64_t flops = device.type == FLASHMEM_DEVICE_GPU ? 32'000'000'000 : 500'000'000;
-  const uint64_t launches = options.max_queued_launches;
-  return {launches != 0 ? launches : 128,
-          options.max_queued_flops != 0 ? std::min(options.max_queued_flops, kNoBudget) : flops,
-          launches != 0 ? launches : 1024};
+  Window window{128, device.type == FLASHMEM_DEVICE_GPU ? 32'000'000'000U : 500'000'000U, 1024};
+  if (is_phone(device)) window = {32, 2'000'000'000, 128};  // That is a few milliseconds' work.
+  if (options.max_queued_flops != 0) window.flops = std::min(options.max_queued_flops, kNoBudget);
+  if (options.max_queued_launches != 0) {
+    window.launches = window.stepping_launches = options.max_queued_launches;
+  }
+  return window;
 }
 
 }  // namespace
@@ -47,8 +49,9 @@ Engine::Machine::Machine(Engine& engine, std::unique_ptr<Device> opened)
                choose_window(engine.options_, device->info())) {}
 
 std::unique_ptr<Engine::Machine> Engine::open_machine(uint64_t api, uint32_t device_type) {
-  return std::make_unique<Machine>(*this,
-                                   choose_device(api, device_type, options_.device_index).open());
+  return std::make_unique<Machine>(
+      *this,
+      choose_device(api, device_type, options_.device_index).open(options_.low_priority != 0));
 }
 
 void Engine::use_machine(Lock& lock, std::unique_ptr<Machine> machine, const char* reason) {

@@ -161,6 +161,8 @@ struct Model {
   bool own_state_used = false;    // A run has been queued on it since it was zeroed.
   uint64_t caller_bytes = 0;      // See flashmem_model_charge.
   uint64_t unreported_bytes = 0;  // Read since its last run ended.
+  flashmem_read_route read_route = FLASHMEM_READ_ROUTE_NONE;
+  flashmem_slot_route slot_route = FLASHMEM_SLOT_ROUTE_NONE;
   flashmem_model_stats stats{};
 };
 

@@ -1,5 +1,7 @@
 #include "memory/streamer.h"
 
+#include <cstring>
+
 #include "base/checksum.h"
 
 namespace flashmem {
@@ -273,12 +275,17 @@ void Streamer::run_chunk(Lock& lock, Staging& staging, size_t lane) {
     const Unlocked unlocked(lock);
     prepare(staging);
     std::optional<MappedRange> mapping;
-    if (route_.maps(slot.slot_class)) {
-      const Memory& memory = memory_of(slot);
+    const auto map = [&] {
       // On this thread, because a map that waited in the queue would hold up every other unmap.
       device_.compute().wait(released);
-      mapping.emplace(queue, memory, slot_offset, size_bytes);
+      return mapping.emplace(queue, memory_of(slot), slot_offset, size_bytes).data();
+    };
+    auto route = FLASHMEM_SLOT_ROUTE_DEVICE_COPY;
+    if (route_.maps(slot.slot_class)) {
+      route = memory_of(slot).is_ordinary() ? FLASHMEM_SLOT_ROUTE_IN_PLACE
+                                            : FLASHMEM_SLOT_ROUTE_HOST_COPY;
     }
+    if (route == FLASHMEM_SLOT_ROUTE_IN_PLACE) map();
     const Clock::time_point start = Clock::now();
     if (mapping) source.stream_to(file_offset, size_bytes, mapping->data(), staging.data());
     const uint8_t* data =
@@ -286,8 +293,11 @@ void Streamer::run_chunk(Lock& lock, Staging& staging, size_t lane) {
     if (checksum(data, size_bytes) != page.checksums[chunk]) {
       fail_damaged(source.name(), "a page fails its checksum at offset", file_offset);
     }
-    if (account(slot, size_bytes, start)) {
+    if (account(slot, size_bytes, start, route)) {
       if (trace_) trace_->add(FLASHMEM_SPAN_READ, lane, slot.page, size_bytes, start);
+      uint8_t* to = route == FLASHMEM_SLOT_ROUTE_HOST_COPY ? map() : nullptr;
+      const Clock::time_point copy_start = Clock::now();
+      if (to) std::memcpy(to, data, size_bytes);
       if (mapping) {
         ready = mapping->unmap();
       } else {
@@ -296,7 +306,10 @@ void Streamer::run_chunk(Lock& lock, Staging& staging, size_t lane) {
         staging.occupy(queue, ready);
       }
       queue.flush();
-      if (trace_) trace_->add(FLASHMEM_SPAN_UPLOAD, slot.page, size_bytes, queue, ready);
+      if (trace_ && mapping)
+        trace_->add(FLASHMEM_SPAN_UPLOAD, 0, slot.page, size_bytes, copy_start);
+      if (trace_ && !mapping)
+        trace_->add(FLASHMEM_SPAN_UPLOAD, slot.page, size_bytes, queue, ready, ready);
     }
   } catch (...) {
     if (!slot.error) slot.error = std::current_exception();
@@ -308,10 +321,13 @@ void Streamer::run_chunk(Lock& lock, Staging& staging, size_t lane) {
 }
 
 // Counts a chunk that has been read, and waits out a slowed flash. False if it is no longer wanted.
-bool Streamer::account(const Slot& slot, uint64_t size_bytes, Clock::time_point start) {
+bool Streamer::account(const Slot& slot, uint64_t size_bytes, Clock::time_point start,
+                       flashmem_slot_route route) {
   Lock lock(mutex_);
+  slot.model->read_route = slot.model->source->route();
+  slot.model->slot_route = route;
   bytes_read_ += size_bytes;
-  if (route_.maps(slot.slot_class)) bytes_mapped_ += size_bytes;
+  if (route != FLASHMEM_SLOT_ROUTE_DEVICE_COPY) bytes_mapped_ += size_bytes;
   slot.model->unreported_bytes += size_bytes;
   if (bytes_per_second_ != 0) {
     cancelled_.wait_until(lock, book_flash(start, size_bytes), [&] { return slot.cancelled; });

@@ -2,6 +2,7 @@
 //
 // On the copy route a chunk is read into staging, and the device copies it once the slot is free.
 // On the mapped route the reader waits for the slot, maps the chunk's part of it and reads there.
+// If the slot is not ordinary memory, it reads into staging first and copies from that.
 #pragma once
 
 #include <array>
@@ -124,7 +125,8 @@ class Streamer {
   void run_chunk(Lock& lock, Staging& staging, size_t lane);
   Clock::time_point book_flash(Clock::time_point start, uint64_t size_bytes);
   // Called without the lock.
-  bool account(const Slot& slot, uint64_t size_bytes, Clock::time_point start);
+  bool account(const Slot& slot, uint64_t size_bytes, Clock::time_point start,
+               flashmem_slot_route route);
   const Memory& memory_of(Slot& slot) const;
 
   Device& device_;

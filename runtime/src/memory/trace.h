@@ -26,12 +26,12 @@ class Trace {
     }
   }
 
-  // The command that signals `value` on a queue that is timing.
-  void add(flashmem_span_kind kind, size_t index, uint64_t size_bytes, Queue& queue,
+  // From the command that signals `first` to that which signals `value`, on a queue that is timing.
+  void add(flashmem_span_kind kind, size_t index, uint64_t size_bytes, Queue& queue, uint64_t first,
            uint64_t value) {
     const std::lock_guard lock(mutex_);
     if (const flashmem_span* span = append(kind, 0, index, size_bytes)) {
-      commands_.push_back({static_cast<size_t>(span - spans()), &queue, value});
+      commands_.push_back({static_cast<size_t>(span - spans()), &queue, first, value});
     }
   }
 
@@ -45,8 +45,9 @@ class Trace {
     });
     const Queue* last_queue = nullptr;
     Clock::time_point last_end;
-    for (const auto& [span, queue, value] : commands_) {
-      const Queue::Times times = queue->times(value);
+    for (const auto& [span, queue, first, value] : commands_) {
+      Queue::Times times = queue->times(value);
+      if (first != value) times.start = queue->times(first).start;
       const auto start = queue == last_queue ? std::max(times.start, last_end) : times.start;
       last_queue = queue;
       last_end = start + (times.end - times.start);
@@ -59,7 +60,7 @@ class Trace {
   struct Command {
     size_t span;
     Queue* queue;
-    uint64_t value;
+    uint64_t first, value;
   };
 
   static void place(flashmem_span& span, Queue::Times times) {

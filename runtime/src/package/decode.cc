@@ -131,6 +131,7 @@ class Decoder : private FieldReader {
         return Attachment{text(), number(), size(), number()};
       });
       program.sets = records(2, [&] { return PageSet{index(), index()}; });
+      program.launch_flops = has_more() ? number() : 0;
     }
     if (program.state_parts.empty() && program.state_bytes != 0) {
       program.state_parts.push_back(program.state_bytes);

@@ -272,7 +272,8 @@ struct Program {
   uint64_t reserved_bytes;
   std::vector<Attachment> attachments;
   std::vector<PageSet> sets;
-  uint64_t identity;  // A checksum of every field but the plan and the options.
+  uint64_t launch_flops;  // Unless 0, a launch with more goes in parts.
+  uint64_t identity;      // A checksum of every field but the plan and the options.
   // What the budget is charged for all of the above. It is the same under every plan.
   uint64_t heap_bytes;
 };

@@ -96,6 +96,10 @@ class FileSource final : public Source {
     posix_fadvise(file_.get(), 0, 0, POSIX_FADV_RANDOM);  // Read-ahead would fill the page cache.
     direct_ = reopen(file_.get(), O_DIRECT);
     direct_works_ = static_cast<bool>(direct_);
+    if (direct_) posix_fadvise(direct_.get(), 0, 0, POSIX_FADV_RANDOM);
+    // A file system that only pretends, as under fs-verity, takes a read that is not aligned.
+    uint8_t byte = 0;
+    may_pretend_ = direct_ && pread(direct_.get(), &byte, 1, static_cast<off_t>(start + 1)) >= 0;
     if (mode != FLASHMEM_READ_AUTO) return;
     // Where another reader's read-ahead stopped, a read of ours sets it going again, whatever we
     // advise, and would follow it through the whole file. So a partly cached package is read
@@ -103,6 +107,8 @@ class FileSource final : public Source {
     cache_ = std::make_unique<CacheView>(file_.get(), file_bytes);
     if (!cache_->holds_most(start, length)) cache_.reset();
   }
+
+  flashmem_read_route route() const override { return route_; }
 
   void read(uint64_t offset, uint64_t size_bytes, uint8_t* to) const override {
     check(read_fully(file_.get(), to, size_bytes, start_ + offset), size_bytes);
@@ -136,8 +142,10 @@ class FileSource final : public Source {
 
  private:
   bool is_buffered(uint64_t offset, uint64_t size_bytes) const {
-    return mode_ == FLASHMEM_READ_BUFFERED ||
-           (cache_ && cache_->holds(start_ + offset, size_bytes));
+    const bool is_so =
+        mode_ == FLASHMEM_READ_BUFFERED || (cache_ && cache_->holds(start_ + offset, size_bytes));
+    if (is_so) route_ = FLASHMEM_READ_ROUTE_CACHED;
+    return is_so;
   }
 
   // Reads the whole blocks around a range. Returns where the range starts, or null if direct reads
@@ -153,12 +161,22 @@ class FileSource final : public Source {
       return nullptr;
     }
     check(count, lead + size_bytes);
+    if (may_pretend_) {
+      drop(offset, size_bytes);
+    } else {
+      route_ = FLASHMEM_READ_ROUTE_DIRECT;
+    }
     return blocks + lead;
   }
 
-  // Linux drops only the pages that lie wholly inside the range, and a phone's may be 16 KiB.
   void read_and_drop(uint64_t offset, uint64_t size_bytes, uint8_t* to) const {
     read(offset, size_bytes, to);
+    drop(offset, size_bytes);
+  }
+
+  // Linux drops only the pages that lie wholly inside the range, and a phone's may be 16 KiB.
+  void drop(uint64_t offset, uint64_t size_bytes) const {
+    route_ = FLASHMEM_READ_ROUTE_DROPPED;
     const auto page_bytes = static_cast<uint64_t>(getpagesize());
     const uint64_t lead = (start_ + offset) % page_bytes;
     posix_fadvise(file_.get(), static_cast<off_t>(start_ + offset - lead),
@@ -181,7 +199,9 @@ class FileSource final : public Source {
   std::unique_ptr<CacheView> cache_;
   uint64_t start_;
   uint32_t mode_;
+  bool may_pretend_ = false;
   mutable std::atomic<bool> direct_works_{false};
+  mutable std::atomic<flashmem_read_route> route_{FLASHMEM_READ_ROUTE_NONE};
 };
 
 }  // namespace

@@ -23,6 +23,9 @@ class Source {
   const char* name() const { return name_.c_str(); }
   uint64_t size_bytes() const { return size_bytes_; }
 
+  // Of the latest bulk read.
+  virtual flashmem_read_route route() const { return FLASHMEM_READ_ROUTE_CACHED; }
+
   // A small read. The range must lie inside the source.
   virtual void read(uint64_t offset, uint64_t size_bytes, uint8_t* to) const = 0;
 

@@ -32,7 +32,9 @@ constexpr int kLatestUs = 800;
 SpyState* spy;
 Fault allocations, reads;
 std::atomic<int64_t> heap_bytes, joint_peak_bytes, threads_started, direct_reads;
-std::atomic<bool> awkward_reads, refuse_direct, late_reads;
+std::atomic<bool> awkward_reads, refuse_direct, late_reads, ignore_direct;
+bool (*is_mapping)(const void*);  // If set, a direct read into a mapping fails, as on Mali.
+std::atomic<int64_t> faulted_reads;
 
 void note_peak() {
   const int64_t now = heap_bytes + (spy ? spy->device_bytes.load() : 0);
@@ -229,6 +231,21 @@ void read_awkwardly(Sample& sample, uint64_t budget_bytes) {
               plain, awkward, direct_reads.load());
 }
 
+// Says which routes a run's pages take.
+void stream(Sample& sample, uint64_t budget_bytes) {
+  flashmem_engine* engine = nullptr;
+  flashmem_model* model = nullptr;
+  flashmem_model_stats stats{};
+  stats.struct_size = sizeof stats;
+  require(create_engine(budget_bytes, &engine) == FLASHMEM_OK, "create an engine");
+  require(sample.load(engine, &model, FLASHMEM_READ_DIRECT) == FLASHMEM_OK, "load");
+  require(
+      sample.run(model) == FLASHMEM_OK && flashmem_model_get_stats(model, &stats) == FLASHMEM_OK,
+      "run");
+  std::printf("{\"read_route\": %u, \"slot_route\": %u, \"faulted_reads\": %" PRId64 "}\n",
+              stats.read_route, stats.slot_route, faulted_reads.load());
+}
+
 // The C API's live shapes, on write_paths' package, whose second case has one id and two rows.
 void use_shapes(Sample& sample, uint64_t budget_bytes) {
   using Shape = std::array<uint64_t, 2>;
@@ -373,6 +390,8 @@ ssize_t __wrap_pread64(int descriptor, void* to, size_t size, off64_t offset) {
   direct_reads += is_direct;
   if (late_reads && std::rand() % 4 == 0) usleep(std::rand() % kLatestUs);
   int error = reads.strikes() ? EIO : 0;
+  if (is_direct && is_mapping && is_mapping(to)) error = EFAULT, ++faulted_reads;
+  if (is_direct && ignore_direct) fcntl(descriptor, F_SETFL, 0);
   if (refuse_direct && is_direct) error = EINVAL;
   if (awkward_reads && reads.count % 3 == 0) error = EINTR;
   if (error != 0) {
@@ -403,6 +422,10 @@ int main(int count, char** arguments) {
   if (command == "measure") measure(samples, budget_bytes);
   if (command == "measure-states") measure_states(sample, budget_bytes);
   if (command == "use-shapes") use_shapes(sample, budget_bytes);
+  ignore_direct = command == "ignore-direct";
+  if (command == "fault-in-mappings")
+    is_mapping = reinterpret_cast<decltype(is_mapping)>(dlsym(library, "spy_maps"));
+  if (ignore_direct || is_mapping) stream(sample, budget_bytes);
   if (command == "endure") endure(sample, budget_bytes);
   if (command == "jitter") jitter(sample, budget_bytes);
   if (command == "read-awkwardly") read_awkwardly(sample, budget_bytes);

@@ -26,12 +26,15 @@ struct Gpu {
   size_t kernel_group_size;  // What a kernel that needs many registers is left with.
   uint64_t local_bytes;
   Uint pitch_texels;
+  const char* extensions;
 };
 
 // In the order of SpyState::phone, from 1.
 constexpr std::array<Gpu, 2> kGpus{{
-    {"adreno", "Emulated Adreno", 16384, 256 << 20, 1024, 256, 32 << 10, 64},
-    {"mali", "Emulated Mali", 65536, 256 << 20, 384, 64, 32 << 10, 64},
+    {"adreno", "Emulated Adreno", 16384, 256 << 20, 1024, 256, 32 << 10, 64,
+     "cl_khr_image2d_from_buffer cl_qcom_priority_hint"},
+    {"mali", "Emulated Mali", 65536, 256 << 20, 384, 64, 32 << 10, 64,
+     "cl_khr_image2d_from_buffer cl_khr_priority_hints cl_arm_import_memory_host"},
 }};
 
 struct Query {
@@ -59,7 +62,7 @@ inline std::optional<Int> describe(const Gpu& gpu, Uint what, const Query& query
     case kDeviceType:
       return query.answer(kGpu);
     case kExtensions:
-      return query.answer("cl_khr_byte_addressable_store cl_khr_image2d_from_buffer");
+      return query.answer(gpu.extensions);
     case kMaxImageWidth:
     case kMaxImageHeight:
       return query.answer(gpu.max_image_side);

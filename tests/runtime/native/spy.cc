@@ -11,6 +11,7 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -33,6 +34,7 @@ const bool configured = [] {
   for (size_t i = 0; name && i < phone::kGpus.size(); ++i) {
     if (phone::kGpus[i].key == name) state.phone = static_cast<int64_t>(i) + 1;
   }
+  state.imports = std::getenv("FLASHMEM_SPY_IMPORTS") != nullptr;
   if (const char* pitch = std::getenv("FLASHMEM_SPY_PITCH")) state.pitch_texels = std::atoi(pitch);
   return true;
 }();
@@ -70,6 +72,8 @@ const auto fill_image =
 const auto copy_to_image =
     reinterpret_cast<Int (*)(Object, Object, Object, size_t, const size_t*, const size_t*, Uint,
                              const Object*, Object*)>(find("clEnqueueCopyBufferToImage"));
+const auto marker = reinterpret_cast<Int (*)(Object, Uint, const Object*, Object*)>(
+    find("clEnqueueMarkerWithWaitList"));
 const auto on_destruction = reinterpret_cast<Int (*)(Object, void (*)(Object, void*), void*)>(
     find("clSetMemObjectDestructorCallback"));
 
@@ -81,6 +85,7 @@ struct Allocation {
   Object partner = nullptr;                             // A view's buffer, or a buffer's view.
   size_t row_bytes = 0;                                 // Of a buffer's view.
   std::map<void*, std::pair<size_t, size_t>> mapped{};  // Offsets and sizes, by address.
+  bool is_imported = false;
 };
 
 std::mutex mutex;  // Guards everything below.
@@ -209,6 +214,26 @@ Int judge_launch(const phone::Gpu& limits, Object kernel, size_t group_size) {
   return 0;
 }
 
+Object import_memory(Object context, Bits flags, const intptr_t*, void* memory, size_t size,
+                     Int* code) {
+  Allocation allocation{static_cast<int64_t>(size), 0, 0, true};
+  allocation.is_imported = true;
+  return record(create(code, real.CreateBuffer, context, flags | kUseHostPointer, size, memory),
+                allocation);
+}
+
+// A view of imported memory follows it with no command of the runtime's.
+void refresh_imported_views(Object queue, Object kernel, Uint count, const Object* after) {
+  const std::lock_guard lock(mutex);
+  for (const auto& [index, memory] : memory_arguments[kernel]) {
+    const Allocation& view = allocations.at(memory);
+    if (view.size_bytes != 0 || !allocations.at(view.partner).is_imported) continue;
+    const std::array<size_t, 3> origin{}, region{view.width, view.height, 1};
+    copy_to_image(queue, view.partner, memory, 0, origin.data(), region.data(), count, after,
+                  nullptr);
+  }
+}
+
 void override_size(int64_t chosen, void* value) {
   if (chosen != 0 && value) *static_cast<size_t*>(value) = chosen;
 }
@@ -221,6 +246,17 @@ void override_size(int64_t chosen, void* value) {
 extern "C" {
 
 SpyState* spy_state() { return &state; }
+
+// Whether the address lies in what the driver has mapped.
+bool spy_maps(const void* address) {
+  const std::lock_guard lock(mutex);
+  for (const auto& [memory, allocation] : allocations) {
+    for (const auto& [start, range] : allocation.mapped) {
+      if (address >= start && address < static_cast<char*>(start) + range.second) return true;
+    }
+  }
+  return false;
+}
 
 Int clGetPlatformIDs(Uint count, Object* ids, Uint* found) {
   return forward(real.GetPlatformIDs, count, ids, found);
@@ -236,6 +272,10 @@ Int clGetDeviceIDs(Object platform, Bits type, Uint count, Object* ids, Uint* fo
 Int clGetDeviceInfo(Object device, QUERY) {
   const auto limits = gpu();
   const Int code = forward([&] {
+    if (limits && what == kDeviceVersion) {
+      return phone::Query{size, value, returned}.answer(
+          ("OpenCL 3.0 r" + std::to_string(state.version)).c_str());
+    }
     const auto answer = limits ? describe(*limits, what, {size, value, returned}) : std::nullopt;
     return answer ? *answer : real.GetDeviceInfo(device, what, size, value, returned);
   });
@@ -258,19 +298,37 @@ Int clGetKernelWorkGroupInfo(Object kernel, Object device, QUERY) {
   if (what == kKernelGroupSize) override_size(state.max_kernel_group_size, value);
   return code;
 }
+Int clGetEventInfo(Object event, QUERY) {
+  const Int code = forward(real.GetEventInfo, event, what, size, value, returned);
+  const std::lock_guard lock(mutex);
+  const auto launch = launch_numbers.find(event);
+  if (launch != launch_numbers.end() && launch->second == state.kill_at)
+    *static_cast<Int*>(value) = kOutOfResources;
+  return code;
+}
 Int clGetEventProfilingInfo(Object event, QUERY) {
   return forward(real.GetEventProfilingInfo, event, what, size, value, returned);
 }
 
 Object clCreateContext(const intptr_t* properties, Uint count, const Object* devices, void* notify,
                        void* user, Int* code) {
-  return create(code, real.CreateContext, properties, count, devices, notify, user);
+  state.low_priorities += properties && properties[0] == 0x40C9 && properties[1] == 0x40CC;
+  return create(code, real.CreateContext, nullptr, count, devices, notify, user);
 }
 Object clCreateCommandQueue(Object context, Object device, Bits properties, Int* code) {
   Object queue = create(code, real.CreateCommandQueue, context, device, properties);
   const std::lock_guard lock(mutex);
   contexts[queue] = context;
   return queue;
+}
+Object clCreateCommandQueueWithProperties(Object context, Object device, const Bits* list,
+                                          Int* code) {
+  state.low_priorities += list[2] == 0x1096 && list[3] == 4;
+  return clCreateCommandQueue(context, device, list[1], code);
+}
+void* clGetExtensionFunctionAddressForPlatform(Object, const char* name) {
+  const bool is_import = state.imports && std::strcmp(name, "clImportMemoryARM") == 0;
+  return is_import ? reinterpret_cast<void*>(&import_memory) : nullptr;
 }
 Object clCreateBuffer(Object context, Bits flags, size_t size, void* host, Int* code) {
   const auto limits = gpu();
@@ -327,6 +385,9 @@ Object clCreateProgramWithSource(Object context, Uint count, const char** texts,
 Object clCreateProgramWithBinary(Object context, Uint count, const Object* devices,
                                  const size_t* sizes, const char** binaries, Int* statuses,
                                  Int* code) {
+  if (const char* other = "__kernel void other() {}"; state.stale_binaries) {
+    return create(code, real.CreateProgramWithSource, context, 1, &other, nullptr);
+  }
   return create(code, real.CreateProgramWithBinary, context, count, devices, sizes, binaries,
                 statuses);
 }
@@ -352,6 +413,8 @@ Int clEnqueueNDRangeKernel(Object queue, Object kernel, Uint rank, const size_t*
     if (const Int code = judge_launch(*limits, kernel, *group)) return refuse(code);
   }
   const Int code = enqueue(queue, state.launch_delay_us, count, after, done, [&](auto... events) {
+    if (state.imports) refresh_imported_views(queue, kernel, count, after);
+    if (state.launches + 1 == state.kill_at) return marker(queue, events...);
     return real.EnqueueNDRangeKernel(queue, kernel, rank, offset, items, group, events...);
   });
   if (code != 0) return code;
@@ -396,6 +459,10 @@ Int clEnqueueFillBuffer(Object queue, Object memory, const void* pattern, size_t
 }
 void* clEnqueueMapBuffer(Object queue, Object memory, Uint blocking, Bits flags, size_t offset,
                          size_t size, EVENTS, Int* code) {
+  if (allocation_of(memory).is_imported) {
+    *code = refuse(phone::kInvalidOperation);
+    return nullptr;
+  }
   void* address = create(code, real.EnqueueMapBuffer, queue, memory, blocking, flags, offset, size,
                          count, after, done);
   if (!address) return nullptr;

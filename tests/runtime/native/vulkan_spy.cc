@@ -33,7 +33,7 @@ struct State : SpyState {
       takes_allowance;             // Pads as much as a package allows for. Or FLASHMEM_SPY_PADS.
   std::atomic<int64_t> reject_at;  // The value of `source_builds` that the compiler rejects.
   std::atomic<int64_t> hold_from;  // Builds from this value on wait until it is 0.
-  std::atomic<int64_t> recordings, barriers, skip_barriers, imports;
+  std::atomic<int64_t> recordings, barriers, skip_barriers, imported;
   char only[64];  // Unless empty, `calls` counts this function alone.
 } state;
 
@@ -200,7 +200,7 @@ Result act(Tag<&Api::AllocateMemory>, Dispatchable device, const MemoryAllocateI
   state.device_bytes += blocks[*made] = static_cast<int64_t>(info->allocationSize);
   state.peak_bytes = std::max<int64_t>(state.peak_bytes, state.device_bytes);
   ++state.allocations;
-  state.imports += info->pNext != nullptr;
+  state.imported += info->pNext != nullptr;
   if (const auto note = state.on_allocation.load()) note();
   return result;
 }

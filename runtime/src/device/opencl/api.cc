@@ -4,8 +4,10 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <optional>
+#include <string>
 
 #include "base/error.h"
 
@@ -65,6 +67,7 @@ const char* bind(void* library, bool allow_layers, Api& api) {
   FLASHMEM_CL_FUNCTIONS(FLASHMEM_CL_FIND)
   const char* const missing_and_needed = missing;
   FLASHMEM_CL_FIND(, GetExtensionFunctionAddressForPlatform, )
+  FLASHMEM_CL_FIND(, CreateCommandQueueWithProperties, )
 #undef FLASHMEM_CL_FIND
   return missing_and_needed;
 }
@@ -89,19 +92,31 @@ Api load_api() {
   if (chosen && *chosen) return load_chosen(chosen);
   // An app may carry a loader that finds no driver, in front of the vendor's library that works.
   std::optional<Api> without_platforms;
+  std::string reasons;
   for (const char* path : kLibraries) {
     void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     Api api{};
-    if (!library || bind(library, kAllowLayers, api)) continue;
+    const char* missing = library ? bind(library, kAllowLayers, api) : dlerror();
+    // The first says why the usual name fails, and any that exists says more than one that does
+    // not.
+    if (missing &&
+        (reasons.empty() || library ||
+         (!std::strstr(missing, "not found") && !std::strstr(missing, "No such file")))) {
+      reasons +=
+          (reasons.empty() ? "" : "; ") + (library ? std::string(path) + " lacks " : "") + missing;
+    }
+    if (!library || missing) continue;
     Uint platforms = 0;
     if (api.GetPlatformIDs(0, nullptr, &platforms) == 0 && platforms != 0) return api;
     without_platforms = api;
   }
   if (without_platforms) return *without_platforms;
   fail(FLASHMEM_NO_DEVICE,
-       "no OpenCL 1.2 library was found; install your GPU's OpenCL driver, or a CPU one (on "
+       "no OpenCL 1.2 library was found (%.1200s); install your GPU's OpenCL driver, or a CPU one "
+       "(on "
        "Debian, pocl-opencl-icd), or name a library in FLASHMEM_OPENCL_LIBRARY. An Android app "
-       "must list libOpenCL.so under uses-native-library");
+       "must list libOpenCL.so under uses-native-library",
+       reasons.c_str());
 }
 
 }  // namespace

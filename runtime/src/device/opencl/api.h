@@ -36,6 +36,10 @@ constexpr Uint kExtensions = 0x1030, kRgba = 0x10B5, kUnorm8 = 0x10D2, kHalf = 0
 constexpr Uint kFloat = 0x10DE, kImage2d = 0x10F1, kBinarySizes = 0x1165, kBinaries = 0x1166;
 constexpr Uint kBuildLog = 0x1183, kArgumentCount = 0x1191, kKernelGroupSize = 0x11B0;
 constexpr Uint kUnifiedMemory = 0x1035, kImagePitch = 0x104A, kUint32 = 0x10DC;
+constexpr Uint kDeviceVersion = 0x102F, kEventStatus = 0x11D3;
+// Of cl_qcom_priority_hint and cl_khr_priority_hints.
+constexpr intptr_t kContextPriority = 0x40C9, kLowContextPriority = 0x40CC;
+constexpr Bits kQueueProperties = 0x1093, kQueuePriority = 0x1096, kLowQueuePriority = 4;
 constexpr Uint kQueuedTime = 0x1280, kStartTime = 0x1282, kEndTime = 0x1283;
 
 // X(result, name, parameters). Every enqueue ends with its wait list and its own event.
@@ -73,6 +77,7 @@ constexpr Uint kQueuedTime = 0x1280, kStartTime = 0x1282, kEndTime = 0x1283;
     (Object, Object, Uint, Bits, size_t, size_t, FLASHMEM_CL_EVENTS, Int*))                        \
   X(Int, EnqueueUnmapMemObject, (Object, Object, void*, FLASHMEM_CL_EVENTS))                       \
   X(Int, WaitForEvents, (Uint, const Object*))                                                     \
+  X(Int, GetEventInfo, (Object, Uint, size_t, void*, size_t*))                                     \
   X(Int, GetEventProfilingInfo, (Object, Uint, size_t, void*, size_t*))                            \
   X(Int, Flush, (Object))                                                                          \
   X(Int, Finish, (Object))                                                                         \
@@ -88,7 +93,9 @@ struct Api {
 #define FLASHMEM_CL_DECLARE(result, name, parameters) result(*name) parameters;
   FLASHMEM_CL_FUNCTIONS(FLASHMEM_CL_DECLARE)
 #undef FLASHMEM_CL_DECLARE
-  void* (*GetExtensionFunctionAddressForPlatform)(Object, const char*);  // May be null.
+  // These may be null.
+  void* (*GetExtensionFunctionAddressForPlatform)(Object, const char*);
+  Object (*CreateCommandQueueWithProperties)(Object, Object, const Bits*, Int*);
 };
 
 // Opens the library on first use, and keeps it for the life of the process.

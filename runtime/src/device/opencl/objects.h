@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/pages.h"
 #include "device/device.h"
 #include "device/opencl/api.h"
 
@@ -66,7 +67,7 @@ inline void settle_event(Object event) noexcept {
   if (event && call<&Api::WaitForEvents>(1, &event) != 0) call<&Api::WaitForEvents>(1, &event);
 }
 
-struct ClMemory final : Memory {
+struct ClMemory : Memory {
   // A driver may give a released object's handle to the next, so handles can be compared only
   // while this count stands.
   static inline std::atomic<uint64_t> releases{0};
@@ -76,12 +77,28 @@ struct ClMemory final : Memory {
   // What a kernel receives.
   Object get() const { return image ? image.get() : buffer.get(); }
 
+  bool is_ordinary() const override { return is_on_cpu || imported(); }
+  virtual uint8_t* imported() const { return nullptr; }
+
   MemoryHandle buffer;  // Of an image, only if it is mapped.
   MemoryHandle image;   // If there is a buffer, a view of it.
   uint32_t width_texels = 0;
   Format format = Format::kBuffer;
+  bool is_on_cpu = false;
 };
 static_assert(sizeof(ClMemory) <= kMemoryRecordBytes);
+
+// Its buffer is ordinary memory, which the driver keeps coherent and does not let us map.
+struct ImportedMemory final : ClMemory {
+  explicit ImportedMemory(Pages own) : pages(std::move(own)) {}
+  ~ImportedMemory() override {
+    image.reset();
+    buffer.reset();
+  }
+  uint8_t* imported() const override { return pages.get(); }
+
+  const Pages pages;
+};
 
 class ClFunction final : public Function {
  public:

@@ -33,6 +33,7 @@ flashmem_device_info describe(Object platform, Object device, size_t index) {
   flashmem_device_info info{};
   info.struct_size = sizeof info;
   text(kDeviceName).copy(info.name, sizeof info.name - 1);
+  text(kDeviceVersion).copy(info.version, sizeof info.version - 1);
   text(kDriverVersion).copy(info.driver, sizeof info.driver - 1);
   query_text<&Api::GetPlatformInfo>(platform, kPlatformName)
       .copy(info.platform, sizeof info.platform - 1);
@@ -79,6 +80,16 @@ class ClHostMemory final : public HostMemory {
   uint8_t* data_;
 };
 
+// A direct read fails in what a phone's driver maps. The driver copies from any memory as fast.
+class OrdinaryHostMemory final : public HostMemory {
+ public:
+  explicit OrdinaryHostMemory(uint64_t size_bytes) : pages_(map_pages(size_bytes)) {}
+  uint8_t* data() const override { return pages_.get(); }
+
+ private:
+  const Pages pages_;
+};
+
 using ProgramHandle = Handle<&Api::ReleaseProgram>;
 
 class ClBinary final : public Binary {
@@ -105,13 +116,19 @@ class ClBinary final : public Binary {
 
 class ClDevice final : public Device {
  public:
-  ClDevice(Object platform, Object id, const flashmem_device_info& info)
+  ClDevice(Object platform, Object id, const flashmem_device_info& info, bool low_priority)
       : platform_(platform),
         id_(id),
         info_(info),
-        context_(make_context()),
-        compute_(context_.get(), id, compute_timeline_, transfer_timeline_, arguments_),
-        transfer_(context_.get(), id, transfer_timeline_, compute_timeline_, arguments_) {}
+        context_(make_context(low_priority && offers("cl_qcom_priority_hint"))),
+        import_(offers("cl_arm_import_memory_host") ? extension<Import>("clImportMemoryARM")
+                                                    : nullptr),
+        shared_{context_.get(), id,
+                low_priority && offers("cl_khr_priority_hints") &&
+                    api().CreateCommandQueueWithProperties,
+                is_phone(info)},
+        compute_(shared_, compute_timeline_, transfer_timeline_),
+        transfer_(shared_, transfer_timeline_, compute_timeline_) {}
 
   const flashmem_device_info& info() const override { return info_; }
   const char* half_arithmetic_name() const override { return kHalfExtension; }
@@ -121,10 +138,9 @@ class ClDevice final : public Device {
 
   std::unique_ptr<Memory> make(const Extent& extent, Use use) override {
     const auto [format, width_texels, size_bytes] = extent;
-    auto memory = std::make_unique<ClMemory>();
+    auto memory = use == Use::kMapped ? make_mapped(size_bytes) : std::make_unique<ClMemory>();
     if (format == Format::kBuffer) {
-      memory->buffer =
-          buffer(size_bytes, access(use) | (use == Use::kMapped ? kAllocHostPointer : 0));
+      if (use != Use::kMapped) memory->buffer = buffer(size_bytes, access(use));
       return memory;
     }
     constexpr std::array<Uint, 5> kChannelTypes{0, kFloat, kHalf, kUnorm8, kUint32};
@@ -137,7 +153,6 @@ class ClDevice final : public Device {
     description.height = extent.rows();
     if (use == Use::kMapped) {
       description.row_pitch = row_bytes(format, width_texels);
-      memory->buffer = buffer(size_bytes, kReadOnly | kAllocHostPointer);
       description.buffer = memory->buffer.get();
     }
     memory->image.reset(create<&Api::CreateImage>("create an image", context_.get(), access(use),
@@ -146,6 +161,7 @@ class ClDevice final : public Device {
   }
 
   std::unique_ptr<HostMemory> make_host_memory(uint64_t size_bytes) override {
+    if (is_phone(info_)) return std::make_unique<OrdinaryHostMemory>(size_bytes);
     return std::make_unique<ClHostMemory>(host_buffer(size_bytes), size_bytes, transfer_);
   }
 
@@ -179,14 +195,26 @@ class ClDevice final : public Device {
 
  private:
   using Context = Handle<&Api::ReleaseContext>;
+  using Import = Object (*)(Object, Bits, const intptr_t*, void*, size_t, Int*);
 
   static Bits access(Use use) { return use == Use::kReadWrite ? kReadWrite : kReadOnly; }
   bool is_nvidia() const { return std::strstr(info_.platform, "NVIDIA") != nullptr; }
 
-  Context make_context() const {
+  bool offers(const char* name) const {
+    return query_text<&Api::GetDeviceInfo>(id_, kExtensions).find(name) != std::string::npos;
+  }
+  // May be null.
+  template <typename Pointer>
+  Pointer extension(const char* name) const {
+    const auto find = api().GetExtensionFunctionAddressForPlatform;
+    return find ? reinterpret_cast<Pointer>(find(platform_, name)) : nullptr;
+  }
+
+  Context make_context(bool has_low_priority) const {
+    const intptr_t low[] = {kContextPriority, kLowContextPriority, 0};
     if (std::strstr(info_.platform, "Oclgrind")) serialize_calls();
-    return Context(
-        create<&Api::CreateContext>("create a context", nullptr, 1, &id_, nullptr, nullptr));
+    return Context(create<&Api::CreateContext>(
+        "create a context", has_low_priority ? &low[0] : nullptr, 1, &id_, nullptr, nullptr));
   }
 
   MemoryHandle buffer(uint64_t size_bytes, Bits flags) const {
@@ -194,13 +222,27 @@ class ClDevice final : public Device {
         create<&Api::CreateBuffer>("create a buffer", context_.get(), flags, size_bytes, nullptr));
   }
 
+  // Ordinary memory where the driver will take it.
+  std::unique_ptr<ClMemory> make_mapped(uint64_t size_bytes) const {
+    if (import_) {
+      auto memory = std::make_unique<ImportedMemory>(map_pages(size_bytes));
+      Int code = 0;
+      memory->buffer.reset(
+          import_(context_.get(), kReadOnly, nullptr, memory->imported(), size_bytes, &code));
+      if (memory->buffer) return memory;
+    }
+    auto memory = std::make_unique<ClMemory>();
+    memory->is_on_cpu = info_.type == FLASHMEM_DEVICE_CPU;
+    memory->buffer = buffer(size_bytes, kReadOnly | kAllocHostPointer);
+    return memory;
+  }
+
   // NVIDIA gives a standard host buffer a twin on the card, which would double the staging.
   MemoryHandle host_buffer(uint64_t size_bytes) const {
     using CreateBufferNv = Object (*)(Object, Bits, Bits, size_t, void*, Int*);
     constexpr Bits kPinnedOnHost = 3;
-    const auto find = api().GetExtensionFunctionAddressForPlatform;
-    if (find && is_nvidia()) {
-      const auto make = reinterpret_cast<CreateBufferNv>(find(platform_, "clCreateBufferNV"));
+    if (is_nvidia()) {
+      const auto make = extension<CreateBufferNv>("clCreateBufferNV");
       Int code = 0;
       MemoryHandle memory(
           make ? make(context_.get(), kReadWrite, kPinnedOnHost, size_bytes, nullptr, &code)
@@ -230,9 +272,10 @@ class ClDevice final : public Device {
   Object id_;
   const flashmem_device_info info_;
   const Context context_;
+  const Import import_;  // May be null.
+  ClQueue::Shared shared_;
   Timeline compute_timeline_;
   Timeline transfer_timeline_;
-  ArgumentCache arguments_;
   ClQueue compute_;
   ClQueue transfer_;
 };
@@ -252,7 +295,8 @@ std::vector<DeviceListing> list_devices() {
     for (Object id : ids) {
       if (!id) continue;
       const flashmem_device_info info = describe(platform, id, devices.size());
-      devices.push_back({info, [=] { return std::make_unique<ClDevice>(platform, id, info); }});
+      devices.push_back(
+          {info, [=](bool low) { return std::make_unique<ClDevice>(platform, id, info, low); }});
     }
   }
   if (devices.empty()) {

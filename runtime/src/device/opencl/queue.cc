@@ -2,19 +2,28 @@
 
 namespace flashmem::cl {
 
-ClQueue::ClQueue(Object context, Object device, Timeline& own, Timeline& other,
-                 ArgumentCache& arguments)
-    : context_(context),
-      device_(device),
-      own_(own),
-      other_(other),
-      arguments_(arguments),
-      plain_(make_queue(0)),
-      current_(plain_.get()) {}
+ClQueue::ClQueue(Shared& shared, Timeline& own, Timeline& other)
+    : shared_(shared), own_(own), other_(other), plain_(make_queue(0)), current_(plain_.get()) {}
 
 ClQueue::QueueHandle ClQueue::make_queue(Bits properties) const {
-  return QueueHandle(
-      create<&Api::CreateCommandQueue>("create a queue", context_, device_, properties));
+  const Bits low[] = {kQueueProperties, properties, kQueuePriority, kLowQueuePriority, 0};
+  return QueueHandle(shared_.has_low_priority
+                         ? create<&Api::CreateCommandQueueWithProperties>(
+                               "create a queue", shared_.context, shared_.device, &low[0])
+                         : create<&Api::CreateCommandQueue>("create a queue", shared_.context,
+                                                            shared_.device, properties));
+}
+
+void ClQueue::reach(uint64_t value) noexcept {
+  for (uint64_t next = own_.first_pending(); shared_.watches_launches && next <= value; ++next) {
+    const Timeline::Loan loan(own_, next);
+    if (loan.count() == 0) continue;
+    Int status = 0;
+    const Int code =
+        call<&Api::GetEventInfo>(*loan.list(), kEventStatus, sizeof status, &status, nullptr);
+    if (code != 0 || status < 0) shared_.killed = code != 0 ? code : status;
+  }
+  own_.reach(value);
 }
 
 template <auto Enqueue, typename... Arguments>
@@ -40,11 +49,14 @@ uint64_t ClQueue::enqueue(const char* action, uint64_t after, bool signals,
 
 uint64_t ClQueue::dispatch(const Dispatch& dispatch, uint64_t after, bool signals) {
   Object kernel = static_cast<const ClFunction*>(dispatch.function)->get();
-  arguments_.set(dispatch);
+  shared_.arguments.set(dispatch);
   const size_t group_size = dispatch.group_size;
   const size_t items = dispatch.groups * group_size;
-  return enqueue<&Api::EnqueueNDRangeKernel>("launch a kernel", after, signals, kernel, 1, nullptr,
-                                             &items, &group_size);
+  const size_t skipped = dispatch.first_group * group_size;
+  if (shared_.watches_launches && own_.is_full()) wait(own_.first_pending());
+  return enqueue<&Api::EnqueueNDRangeKernel>(
+      "launch a kernel", after, signals || shared_.watches_launches, kernel, 1,
+      skipped != 0 ? &skipped : nullptr, &items, &group_size);
 }
 
 uint64_t ClQueue::upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
@@ -98,11 +110,13 @@ uint8_t* ClQueue::map_for(Bits access, const Memory& memory, uint64_t offset, ui
 }
 
 uint64_t ClQueue::unmap(const Memory& memory, uint8_t* data) {
+  if (ClMemory::of(memory).imported()) return 0;
   return enqueue<&Api::EnqueueUnmapMemObject>("unmap a buffer", 0, true,
                                               ClMemory::of(memory).buffer.get(), data);
 }
 
 void ClQueue::abandon(const Memory& memory, uint8_t* data) noexcept {
+  if (ClMemory::of(memory).imported()) return;
   Object event = nullptr;
   call<&Api::EnqueueUnmapMemObject>(current_.load(), ClMemory::of(memory).buffer.get(), data, 0,
                                     nullptr, &event);
@@ -115,27 +129,33 @@ void ClQueue::wait(uint64_t value) {
   const Timeline::Loan loan(own_, value);
   if (loan.count() == 0) return;
   check(call<&Api::WaitForEvents>(1, loan.list()), "complete a command");
-  own_.reach(loan.value());
+  reach(loan.value());
 }
 
 void ClQueue::settle(uint64_t value) noexcept {
   const Timeline::Loan loan(own_, value);
   if (loan.count() == 0) return;
   settle_event(*loan.list());
-  own_.reach(loan.value());
+  reach(loan.value());
 }
 
 // The last value is read first: if the queue changes after that, it was settled for the change.
 void ClQueue::finish() {
   const uint64_t last = own_.last();
   check(call<&Api::Finish>(current_.load()), "complete its commands");
-  own_.reach(last);
+  reach(last);
+  if (const Int status = shared_.killed.exchange(0)) {
+    fail(FLASHMEM_DEVICE_ERROR,
+         "the OpenCL driver ended a command early (status %d), as it does one that runs too long; "
+         "try again, or compile for this device's target or with a smaller page size",
+         status);
+  }
 }
 
 void ClQueue::settle() noexcept {
   const uint64_t last = own_.last();
   if (call<&Api::Finish>(current_.load()) != 0) call<&Api::Finish>(current_.load());
-  own_.reach(last);
+  reach(last);
 }
 
 void ClQueue::start_timing() {

@@ -10,8 +10,19 @@ namespace flashmem::cl {
 
 class ClQueue final : public Queue {
  public:
+  // What a device's two queues have in common.
+  struct Shared {
+    Object context;
+    Object device;
+    bool has_low_priority;
+    // A phone's driver kills a launch that takes too long, and only that launch's event says so.
+    bool watches_launches;
+    std::atomic<Int> killed{0};  // The status of such a command, until a finish() reports it.
+    ArgumentCache arguments{};
+  };
+
   // `other` is the timeline that a command's `after` belongs to.
-  ClQueue(Object context, Object device, Timeline& own, Timeline& other, ArgumentCache& arguments);
+  ClQueue(Shared& shared, Timeline& own, Timeline& other);
 
   uint64_t dispatch(const Dispatch& dispatch, uint64_t after, bool signals) override;
   uint64_t upload(const Memory& to, uint64_t offset, uint64_t size_bytes, const HostMemory& host,
@@ -23,7 +34,8 @@ class ClQueue final : public Queue {
   void zero(const Memory& buffer, uint64_t size_bytes) override;
 
   uint8_t* map(const Memory& memory, uint64_t offset, uint64_t size_bytes) override {
-    return map_for(kMapOverwrite, memory, offset, size_bytes);
+    uint8_t* imported = ClMemory::of(memory).imported();
+    return imported ? imported + offset : map_for(kMapOverwrite, memory, offset, size_bytes);
   }
   uint8_t* map_for(Bits access, const Memory& memory, uint64_t offset, uint64_t size_bytes);
   uint64_t unmap(const Memory& memory, uint8_t* data) override;
@@ -50,11 +62,12 @@ class ClQueue final : public Queue {
   template <auto Enqueue, typename... Arguments>
   uint64_t enqueue(const char* action, uint64_t after, bool signals, Arguments... arguments);
 
-  Object context_;
-  Object device_;
+  // Notes whether any command up to `value`, which has ended, was killed.
+  void reach(uint64_t value) noexcept;
+
+  Shared& shared_;
   Timeline& own_;
   Timeline& other_;
-  ArgumentCache& arguments_;
   const QueueHandle plain_;
   std::atomic<Object> current_;  // Changes under order_.
 

@@ -55,6 +55,16 @@ class Timeline {
     return last_;
   }
 
+  // The first value that has not been reached, and that the ring still has.
+  uint64_t first_pending() const {
+    const Lock lock(mutex_);
+    return std::max(reached_ + 1, oldest());
+  }
+  bool is_full() const {
+    const Lock lock(mutex_);
+    return last_ - reached_ >= kPlaces - 1;
+  }
+
   // Called in the queue's order, by a thread that holds no loan.
   uint64_t append(Event event) noexcept {
     Lock lock(mutex_);

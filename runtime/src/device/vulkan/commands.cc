@@ -190,7 +190,7 @@ class CommandList::Recorder {
         kernel_barrier();
         used_count_ = uses;
       }
-      integers[0] = static_cast<int32_t>(first);
+      integers[0] = static_cast<int32_t>(command.to_offset + first);
       vk_.CmdPushConstants(buffer_, layout, kShaderStageCompute, 0, 4 * count, integers.data());
       vk_.CmdDispatch(buffer_, std::min(most, command.size - first), 1, 1);
     }

@@ -12,12 +12,12 @@ constexpr uint32_t kMostCommands = 96;
 constexpr uint32_t kMostDescriptors = 384;
 
 struct Command {
-  enum Kind : uint32_t { kNothing, kDispatch, kCopy, kZero, kLayOut };
+  enum Kind : uint32_t { kDispatch, kCopy, kZero, kLayOut };
 
   Kind kind;
   uint32_t signals;
   const Storage* to = nullptr;
-  uint64_t to_offset = 0;
+  uint64_t to_offset = 0;         // For a dispatch, its first work group.
   const Storage* from = nullptr;  // For a dispatch, it holds the integers that are not pushed.
   uint64_t from_offset = 0;
   uint64_t size = 0;  // In bytes, or in work groups.

@@ -14,6 +14,7 @@ constexpr const char* kDotProducts = "VK_KHR_shader_integer_dot_product";
 constexpr const char* kFloatControls = "VK_KHR_shader_float_controls";
 constexpr const char* kTimelines = "VK_KHR_timeline_semaphore";
 constexpr const char* kQueryReset = "VK_EXT_host_query_reset";
+constexpr const char* kPriorities = "VK_EXT_global_priority";
 constexpr const char* kHostImport = "VK_EXT_external_memory_host";
 // Rows of pages are multiples of this, and an image that the driver pads is refused when made.
 constexpr uint64_t kMappedPitchTexels = 256;
@@ -68,6 +69,7 @@ Offer::Offer(Dispatchable device) : physical(device) {
   has_subgroups = (subgroups.supportedStages & kShaderStageCompute) &&
                   (subgroups.supportedOperations & kSubgroupFeatureArithmetic);
   has_dot_products = has(kDotProducts);
+  has_priorities = has(kPriorities);
 
   info.struct_size = sizeof info;
   info.api = FLASHMEM_API_VULKAN;
@@ -77,6 +79,8 @@ Offer::Offer(Dispatchable device) : physical(device) {
   // Each vendor packs its version in a way of its own. The second number changes with its compiler.
   std::snprintf(info.driver, sizeof info.driver, "%08x-%08x", basic.driverVersion,
                 static_cast<uint32_t>(checksum(basic.pipelineCacheUUID, 16)));
+  std::snprintf(info.version, sizeof info.version, "Vulkan %x:%x %.32s", basic.vendorID,
+                basic.deviceID, info.driver);
   const bool is_cpu = basic.deviceType == kPhysicalDeviceTypeCpu;
   if (basic.deviceType != 0) info.type = is_cpu ? FLASHMEM_DEVICE_CPU : FLASHMEM_DEVICE_GPU;
   const int local = std::max(memory_type(~0U, kMemoryPropertyDeviceLocal), 0);
@@ -142,18 +146,18 @@ Handle::~Handle() {
   if (object_) destroy_(device_, object_, nullptr);
 }
 
-Context::Context(const Offer& from) : offer(from) {
-  constexpr float kPriorities[] = {0.5F, 0.5F};
+Context::Context(const Offer& from, bool low_priority) : offer(from) {
+  constexpr float kShares[] = {0.5F, 0.5F};
   const bool has_two_families = offer.compute.first != offer.transfer.first;
   std::array<DeviceQueueCreateInfo, 2> queues;
   queues[0].queueFamilyIndex = offer.compute.first;
   queues[0].queueCount = 1 + offer.transfer.second;
   queues[1].queueFamilyIndex = offer.transfer.first;
   queues[1].queueCount = 1;
-  queues[0].pQueuePriorities = queues[1].pQueuePriorities = kPriorities;
+  queues[0].pQueuePriorities = queues[1].pQueuePriorities = kShares;
 
   DeviceCreateInfo info;
-  std::array<const char*, 6> extensions{};
+  std::array<const char*, 7> extensions{};
   const auto enable = [&](const char* name, bool is_wanted) {
     if (is_wanted) extensions[info.enabledExtensionCount++] = name;
     return is_wanted;
@@ -170,6 +174,9 @@ Context::Context(const Offer& from) : offer(from) {
   chain(info, dots, enable(kDotProducts, offer.has_dot_products));
   chain(info, timelines, enable(kTimelines, has_two_queues()));
   chain(info, resets, enable(kQueryReset, has_two_queues()));
+  const DeviceQueueGlobalPriorityCreateInfoKHR low;
+  if (enable(kPriorities, low_priority && offer.has_priorities))
+    queues[0].pNext = queues[1].pNext = &low;
   enable(kFloatControls, offer.keeps_nans);
   enable(kHostImport, offer.import_alignment != 0);
   info.queueCreateInfoCount = has_two_families ? 2 : 1;

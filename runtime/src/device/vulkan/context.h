@@ -34,6 +34,7 @@ struct Offer {
   bool writes_any_image = false;
   bool has_subgroups = false;
   bool has_dot_products = false;
+  bool has_priorities = false;
 
  private:
   bool choose_queues(bool can_have_two);
@@ -61,7 +62,7 @@ class Handle {
 // Safe from any thread.
 class Context : public Resource {
  public:
-  explicit Context(const Offer& from);
+  Context(const Offer& from, bool low_priority);
   ~Context() override { vk.DestroyDevice(device, nullptr); }
 
   template <typename Info>

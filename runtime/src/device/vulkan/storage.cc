@@ -1,45 +1,19 @@
 #include "device/vulkan/storage.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
+#include "base/pages.h"
 
 namespace flashmem::vk {
-
-struct Unmapper {
-  void operator()(uint8_t* data) const { munmap(data, size_bytes); }
-  size_t size_bytes;
-};
-using Pages = std::unique_ptr<uint8_t, Unmapper>;
-
 namespace {
 
 // A shared block is a quarter of all that has been shared before it, within these bounds.
 constexpr uint64_t kLeastBlockBytes = 8 << 20, kMostBlockBytes = 64 << 20;
-constexpr size_t kHugePageBytes = 2 << 20;
 // What a Storage and its Block take of the heap.
 constexpr uint64_t kRecordBytes = 256;
 constexpr std::array<uint32_t, 5> kFormats{0, kFormatR32g32b32a32Sfloat, kFormatR16g16b16a16Sfloat,
                                            kFormatR8g8b8a8Unorm, kFormatR32g32b32a32Uint};
-
-// Only the huge pages that lie wholly inside are used, so it takes no more than its size.
-Pages map_huge_pages(size_t size_bytes) {
-  size_bytes = round_up(size_bytes, getpagesize());
-  void* wide = mmap(nullptr, size_bytes + kHugePageBytes, PROT_READ | PROT_WRITE,
-                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (wide == MAP_FAILED) return {nullptr, {}};
-  const size_t lead = -reinterpret_cast<uintptr_t>(wide) % kHugePageBytes;
-  uint8_t* data = static_cast<uint8_t*>(wide) + lead;
-  if (lead != 0) munmap(wide, lead);
-  munmap(data + size_bytes, kHugePageBytes - lead);
-  madvise(data, size_bytes, MADV_HUGEPAGE);  // A refusal only costs time.
-  std::memset(data, 0, size_bytes);
-  return {data, {size_bytes}};
-}
 
 [[noreturn]] void fail_to_map(const Offer& offer) {
   fail(FLASHMEM_UNSUPPORTED,
@@ -76,6 +50,7 @@ std::unique_ptr<Storage> Allocator::describe(const Extent& extent, Use use,
   auto storage = std::make_unique<Storage>();
   storage->serial = context_.new_serial();
   storage->format = extent.format;
+  storage->is_host_memory = offer.info.type == FLASHMEM_DEVICE_CPU;
   storage->width_texels = extent.width_texels;
   if (extent.format == Format::kBuffer) {
     const ExternalMemoryBufferCreateInfo external;
@@ -144,9 +119,8 @@ std::shared_ptr<Block> Allocator::allocate(uint64_t size_bytes, uint32_t type,
 std::shared_ptr<Block> Allocator::import(const MemoryRequirements& needs) const {
   const Api& vk = context_.vk;
   auto block = std::make_shared<Block>();
-  block->imported = map_huge_pages(needs.size);
+  block->imported = map_pages(needs.size);
   uint8_t* data = block->data = block->imported.get();
-  if (!data) return nullptr;
   ImportMemoryHostPointerInfoEXT pointer;
   pointer.pHostPointer = data;
   MemoryHostPointerPropertiesEXT types;

@@ -9,6 +9,7 @@ struct Block;
 
 struct Storage final : Memory {
   ~Storage() override;
+  bool is_ordinary() const override { return is_host_memory; }
   static const Storage& of(const Memory& memory) { return static_cast<const Storage&>(memory); }
 
   std::shared_ptr<Block> block;
@@ -18,6 +19,7 @@ struct Storage final : Memory {
   uint8_t* data = nullptr;  // Where the host sees it, if it does.
   uint32_t width_texels = 0;
   Format format = Format::kBuffer;
+  bool is_host_memory = false;
   // This queue has laid an image out at this value.
   Queue* laid_out_on = nullptr;
   uint64_t laid_out = 0;

@@ -226,6 +226,7 @@ uint64_t Stream::claim(uint64_t size_bytes) {
 
 uint64_t Stream::dispatch(const Dispatch& dispatch, uint64_t after, bool signals) {
   Command command{Command::kDispatch, signals};
+  command.to_offset = dispatch.first_group;
   command.size = dispatch.groups;
   command.pipeline = static_cast<const Pipeline*>(dispatch.function);
   if (const size_t count = dispatch.constants.size(); count >= kPushedIntegers) {
@@ -304,12 +305,6 @@ void Stream::read(const Memory& from, uint64_t offset, uint64_t size_bytes, void
 void Stream::zero(const Memory& buffer, uint64_t /*size_bytes*/) {
   const Lock lock(mutex_);
   add({Command::kZero, 0, &Storage::of(buffer)}, nullptr, 0);
-}
-
-// The next submission sees what the host wrote, so only a trace needs a command.
-uint64_t Stream::unmap(const Memory& /*memory*/, uint8_t* /*data*/) {
-  if (const Lock lock(mutex_); !queries_.get()) return 0;
-  return submit({Command::kNothing, 1}, 0);
 }
 
 // ---- Timing ----

@@ -47,7 +47,8 @@ class Stream final : public Queue {
   uint8_t* map(const Memory& memory, uint64_t offset, uint64_t /*size_bytes*/) override {
     return Storage::of(memory).data + offset;
   }
-  uint64_t unmap(const Memory& memory, uint8_t* data) override;
+  // The next submission sees what the host wrote.
+  uint64_t unmap(const Memory& /*memory*/, uint8_t* /*data*/) override { return 0; }
   void abandon(const Memory& /*memory*/, uint8_t* /*data*/) noexcept override {}
 
   void flush() override;

@@ -18,6 +18,7 @@ constexpr uint32_t kApiVersion11 = 0x401000, kQueueFamilyIgnored = ~0U;
 constexpr uint64_t kWholeSize = ~uint64_t{0};
 constexpr uint32_t kPhysicalDeviceTypeIntegratedGpu = 1, kPhysicalDeviceTypeDiscreteGpu = 2,
                    kPhysicalDeviceTypeCpu = 4;
+constexpr uint32_t kQueueGlobalPriorityLowKhr = 128;
 constexpr Flags kQueueGraphics = 1, kQueueCompute = 2, kQueueTransfer = 4;
 constexpr Flags kMemoryPropertyDeviceLocal = 1, kMemoryPropertyHostVisible = 2,
                 kMemoryPropertyHostCoherent = 4, kMemoryPropertyHostCached = 8;
@@ -158,6 +159,10 @@ struct DeviceQueueCreateInfo {
   Flags flags{};
   uint32_t queueFamilyIndex{}, queueCount{};
   const float* pQueuePriorities{};
+};
+struct DeviceQueueGlobalPriorityCreateInfoKHR {
+  FLASHMEM_VK_TYPE(1000174000);
+  uint32_t globalPriority = kQueueGlobalPriorityLowKhr;
 };
 struct DeviceCreateInfo {
   FLASHMEM_VK_TYPE(3);

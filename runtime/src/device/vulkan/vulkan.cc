@@ -11,8 +11,8 @@ namespace {
 
 class VulkanDevice final : public Device {
  public:
-  explicit VulkanDevice(const Offer& offer)
-      : context_(offer),
+  VulkanDevice(const Offer& offer, bool low_priority)
+      : context_(offer, low_priority),
         allocator_(context_),
         bounce_(allocator_.make_for_host(kBounceBytes, false)),
         compute_(context_, pair_, bounce_.get()),
@@ -79,7 +79,8 @@ std::vector<DeviceListing> list_devices() {
     Offer offer(physical);
     if (!offer.info.name[0]) continue;
     offer.info.index = devices.size();
-    devices.push_back({offer.info, [offer] { return std::make_unique<VulkanDevice>(offer); }});
+    devices.push_back(
+        {offer.info, [offer](bool low) { return std::make_unique<VulkanDevice>(offer, low); }});
   }
   if (devices.empty()) {
     fail(FLASHMEM_NO_DEVICE,

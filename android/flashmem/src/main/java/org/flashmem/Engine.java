@@ -41,6 +41,7 @@ public final class Engine implements AutoCloseable {
     private UploadRoute uploadRoute = UploadRoute.AUTO;
     private Api api = Api.AUTO;
     private boolean startEarly;
+    private boolean lowPriority;
     private int maxQueuedLaunches;
     private long maxQueuedFlops;
     private byte[] cacheDir;
@@ -75,6 +76,12 @@ public final class Engine implements AutoCloseable {
       return this;
     }
 
+    /** Asks the driver to put other work, such as the UI's, first. Not every driver can. */
+    public Builder lowPriority(boolean low) {
+      lowPriority = low;
+      return this;
+    }
+
     /** Lower this and {@link #maxQueuedFlops} to leave the GPU to the UI more often. */
     public Builder maxQueuedLaunches(int launches) {
       maxQueuedLaunches = (int) natural("maxQueuedLaunches", launches);
@@ -102,7 +109,8 @@ public final class Engine implements AutoCloseable {
               maxQueuedFlops,
               cacheDir,
               api.ordinal(),
-              startEarly));
+              startEarly,
+              lowPriority));
     }
   }
 
@@ -133,8 +141,8 @@ public final class Engine implements AutoCloseable {
     if (!memory.isDirect()) {
       throw new IllegalArgumentException("a package in memory must be in a direct buffer");
     }
-    ByteBuffer remaining = memory.slice();
-    return new Model(loadMemory(handle, remaining), remaining);
+    // Before API 27 a slice does not keep its buffer reachable.
+    return new Model(loadMemory(handle, memory.slice()), memory);
   }
 
   public String getDeviceName() {
@@ -213,7 +221,8 @@ public final class Engine implements AutoCloseable {
       long flops,
       byte[] cacheDir,
       int api,
-      boolean startEarly);
+      boolean startEarly,
+      boolean lowPriority);
 
   private static native void release(long handle);
 

@@ -312,7 +312,10 @@ public final class Request implements AutoCloseable {
   private ByteBuffer part(int offset, int sizeBytes) {
     ByteBuffer part = memory.duplicate();
     ((Buffer) part).position(offset).limit(offset + sizeBytes);
-    return part.slice();
+    ByteBuffer slice = part.slice();
+    // Before API 27 a slice does not keep its buffer reachable.
+    Reaper.watch(slice, memory::capacity);
+    return slice;
   }
 
   private static native void release(long handle);

@@ -25,8 +25,7 @@ from flashmem_tvm.planner.planning import (
 )
 from flashmem_tvm.profiling.capacity import held_out_error
 from flashmem_tvm.profiling.estimates import ESTIMATES, find_profile
-from flashmem_tvm.profiling.measure import NO_KERNEL_COPY, measure
-from flashmem_tvm.profiling.profile import Profile
+from flashmem_tvm.profiling.profile import NO_KERNEL_COPY, Profile
 from flashmem_tvm.support.atomic import refuse_overwriting
 from flashmem_tvm.support.units import format_size, parse_rate, parse_size
 from flashmem_tvm.tools.report.facts import build_report
@@ -62,6 +61,8 @@ def profile(
     as_json: flags.Json = False,
 ) -> None:
     """Measure a device's reads, uploads and launches, for `plan`, `report` and `compile`."""
+    from flashmem_tvm.profiling.measure import measure
+
     refuse_overwriting([output], [*packages, inputs])
     pool = flags.choose_pool(device, tracker, key, toolchain, api)
     arrays, shapes = flags.inputs_and_shapes(inputs, shape)

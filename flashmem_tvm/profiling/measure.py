@@ -21,6 +21,7 @@ from flashmem_tvm.profiling import probes
 from flashmem_tvm.profiling.budgets import streaming_budget
 from flashmem_tvm.profiling.profile import (
     MAX_READERS,
+    NO_KERNEL_COPY,
     LaunchTimes,
     Profile,
     ReadRate,
@@ -47,8 +48,6 @@ _ENOUGH_ROWS = 64
 _NO_LOAD_BYTES = 16 << 10
 _FASTEST = 1e15
 _LEAST_MS = 1e-4
-# Where it was not measured, so that kernel rewriting never wins.
-NO_KERNEL_COPY = Transfer(0, 1)
 
 
 def measure(

@@ -23,6 +23,10 @@ class Transfer:
         return self.fixed_ms + 1e3 * size_bytes / self.bytes_per_second
 
 
+# Where it was not measured, so that kernel rewriting never wins.
+NO_KERNEL_COPY = Transfer(0, 1)
+
+
 @dataclass(frozen=True)
 class ReadRate:
     """Of all threads together, around the page cache, checksums included."""

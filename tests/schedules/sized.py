@@ -32,7 +32,7 @@ from flashmem_tvm.ir.expr import (
     shape_of,
     simplify_indices,
 )
-from flashmem_tvm.ir.kernel import Kernel, Reduction, read_kernel, write_kernel
+from flashmem_tvm.ir.kernel import Kernel, Kind, Reduction, read_kernel, write_kernel
 from flashmem_tvm.ir.stage import Reducer
 from flashmem_tvm.schedules import matmul, rule_for, schedule
 from flashmem_tvm.tuning.trial import write_trial
@@ -81,7 +81,7 @@ class Case:
     reference: object
 
 
-def case(inputs, output, axes, reductions, indices, value, reference):
+def case(inputs, output, axes, reductions, indices, value, reference, kind=None):
     kernel = Kernel(
         tuple(each.buffer for each in inputs),
         output.buffer,
@@ -90,10 +90,11 @@ def case(inputs, output, axes, reductions, indices, value, reference):
         output.offset(*indices),
         value,
     )
-    simplifier = Simplifier([*axes, *(each.k for each in reductions)])
+    simplifier = Simplifier([*axes, *dict.fromkeys(each.k for each in reductions)])
     kernel = kernel.map_expressions(lambda expr: simplify_indices(expr, simplifier))
     kernel = dataclasses.replace(kernel, index=simplifier.simplify(kernel.index))
-    return Case(inputs, output, read_kernel(write_kernel(kernel.classified())), reference)
+    kernel = dataclasses.replace(kernel, kind=kind) if kind else kernel.classified()
+    return Case(inputs, output, read_kernel(write_kernel(kernel)), reference)
 
 
 def axes_of(*extents):
@@ -151,6 +152,26 @@ def softmax():
     return case([x], y, axes, [peak, total], (b, m, n), value, reference)
 
 
+def attention():
+    length = size("length", 1, 21)
+    queries, keys = Tensor(2, ROWS, 7), Tensor(2, length, 7)
+    values, y = Tensor(2, length, 6), Tensor(2, ROWS, 6)
+    axes, k_axis, (b, m, n, k) = axes_of(2, ROWS, 6, length)
+    depth = Axis.new("d", 7)
+    score = reduced(Reducer.SUM, depth, tirx.Mul(queries[b, m, depth.var], keys[b, k, depth.var]))
+    peak = reduced(Reducer.MAX, k_axis, score.result)
+    total = reduced(Reducer.SUM, k_axis, tirx.exp(score.result - peak.result))
+    mixed = reduced(Reducer.SUM, k_axis, tirx.Mul(total.value, values[b, k, n]))
+
+    def reference(queries, keys, values):
+        shares = np.exp(queries @ keys.transpose(0, 2, 1))
+        return shares / shares.sum(2, keepdims=True) @ values
+
+    inputs, reductions = [queries, keys, values], [score, peak, total, mixed]
+    value = mixed.result / total.result
+    return case(inputs, y, axes, reductions, (b, m, n), value, reference, Kind.ATTENTION)
+
+
 def row_maximum():
     length = size("length", 0, 21)
     x, y = Tensor(3, length), Tensor(3, 1)
@@ -198,7 +219,7 @@ def paired():
     matmul._choice.cache_clear()
 
 
-CASES = [product, batches, convolution, softmax, row_maximum, column_sums, transpose]
+CASES = [product, batches, convolution, softmax, attention, row_maximum, column_sums, transpose]
 
 
 def live_sizes(kernel):

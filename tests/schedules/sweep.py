@@ -18,6 +18,7 @@ from tests.frontends.harness import assert_close, floats, ints, make_model, run_
 from tests.small_models import node, rounded
 
 INPUTS = {"image": floats(1, 3, 7, 5), "rows": floats(2, 5, 139), "ids": ints(3, -1, 70)}
+INPUTS |= {"queries": floats(2, 3, 7), "keys": floats(2, 7, 5)}
 
 
 def model(precision, weightless_too):
@@ -48,7 +49,15 @@ def model(precision, weightless_too):
         "table": rounded(floats(73, 71), precision).T.copy(),
         "scale": floats(139),
     }
-    return make_model(nodes, INPUTS, constants, [each.output[0] for each in nodes])
+    outputs = [each.output[0] for each in nodes]
+    if weightless_too:  # Scores that were outputs would have to be stored.
+        nodes += [
+            node("MatMul", ["queries", "keys"], ["scores"]),
+            node("Softmax", ["scores"], ["shares"]),
+            node("MatMul", ["shares", "rows"], ["attended"]),
+        ]
+        outputs.append("attended")
+    return make_model(nodes, INPUTS, constants, outputs)
 
 
 def main(folder, precision, storage):

@@ -21,9 +21,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def under_oclgrind(*arguments):
+    """What Python prints, and what Oclgrind complains of."""
     if ON_VULKAN:
         pytest.skip("Oclgrind is for OpenCL")
-    """What Python prints, and what Oclgrind complains of."""
     command = ["oclgrind", "--data-races", "--check-api", sys.executable, *map(str, arguments)]
     environment = os.environ | {"FLASHMEM_CACHE_DIR": ""}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

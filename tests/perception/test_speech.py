@@ -1,6 +1,7 @@
 """Pretrained Whisper, T5, Piper and Kokoro. `make test-models` runs these, which download."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -94,6 +95,11 @@ def test_piper_matches_onnxruntime_with_the_same_noise(spoken):
         assert error(samples, run_onnxruntime(model, inputs)["output"]) < 1e-3
 
 
+def words(text):
+    """Speech has no punctuation or capitals."""
+    return re.findall(r"\w+", text.lower())
+
+
 def test_whisper_gives_transformers_tokens_and_hears_what_piper_says(spoken, tmp_path):
     name, path = "openai/whisper-tiny", tmp_path / "whisper.fmem"
     flashmem.compile(optimum(name, "automatic-speech-recognition-with-past", tmp_path), path)
@@ -107,7 +113,7 @@ def test_whisper_gives_transformers_tokens_and_hears_what_piper_says(spoken, tmp
             chat.encode(inputs)
             tokens = list(chat.generate())
             assert tokens == original.generate(torch.tensor(inputs["input_features"]))[0].tolist()
-            assert model.tokenizer.decode(tokens).strip(" .").lower() == text.strip(".").lower()
+            assert words(model.tokenizer.decode(tokens)) == words(text)
         assert Jvm(tmp_path).build_on_installed_runtime().encoded(path, 99, inputs) == chat.tokens
 
 

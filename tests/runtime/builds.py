@@ -20,7 +20,10 @@ READER.append(SOURCE / "memory/allotment.cc")
 TOKENIZER = [ROOT / "runtime/text/error.h", *sorted(ROOT.glob("runtime/text/tokenizer*"))]
 TEMPLATE = [ROOT / "runtime/text/error.h", *sorted(ROOT.glob("runtime/text/template*"))]
 TEXT = sorted(ROOT.glob("runtime/text/*"))
-WRAPPED = [f"-Wl,--wrap={name}" for name in ("malloc", "free", "pread64", "pthread_create")]
+WRAPPED = [
+    f"-Wl,--wrap={name}"
+    for name in ("malloc", "free", "pread64", "pthread_create", "madvise", "munmap")
+]
 FUZZ = ["-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 # Sanitizers of older compilers cannot cope with the address randomisation of newer kernels.
 FIXED_ADDRESSES = ["setarch", platform.machine(), "-R"]

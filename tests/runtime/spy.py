@@ -40,20 +40,23 @@ class Spy(ctypes.Structure):
     library: Path
 
 
-@pytest.fixture(scope="session")
-def loaded_spy(tmp_path_factory: pytest.TempPathFactory) -> Spy:
-    library = build("spy")
-    # A runtime opens one OpenCL library for good, so the spy gets a copy of the runtime to itself.
-    copy = shutil.copy(native_dir() / "lib" / BINDING, tmp_path_factory.mktemp("spy"))
+def load_spy(kind, api, library, folder):
+    # A runtime opens one API's library for good, so the spy gets a copy of the runtime to itself.
+    copy = shutil.copy(native_dir() / "lib" / BINDING, folder)
     host = Host(tvm_ffi.load_module(copy))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLASHMEM_OPENCL_LIBRARY", str(library))
-        devices(host)
+        patch.setenv(f"FLASHMEM_{api.upper()}_LIBRARY", str(library))
+        devices(host, api)
     state = ctypes.CDLL(str(library)).spy_state
     state.restype = ctypes.c_void_p
-    spy = Spy.from_address(state())
+    spy = kind.from_address(state())
     spy.host, spy.library = host, library
     return spy
+
+
+@pytest.fixture(scope="session")
+def loaded_spy(tmp_path_factory: pytest.TempPathFactory) -> Spy:
+    return load_spy(Spy, "opencl", build("spy"), tmp_path_factory.mktemp("spy"))
 
 
 @pytest.fixture

@@ -4,12 +4,9 @@ import ctypes
 import shutil
 
 import pytest
-import tvm_ffi
 
-from flashmem_tvm.runtime import Host, devices, native_dir
-from flashmem_tvm.runtime.host import BINDING
 from tests.runtime.builds import build
-from tests.runtime.spy import Spy
+from tests.runtime.spy import Spy, load_spy
 
 ROLES = {"itself": 0, "baseline": 1, "card": 2}
 _OWN = (
@@ -30,19 +27,8 @@ class VulkanSpy(Spy):
 
 @pytest.fixture(scope="session")
 def loaded_vulkan_spy(tmp_path_factory):
-    # A runtime opens one loader for good, so the spy gets a copy of the runtime to itself.
     folder = tmp_path_factory.mktemp("spy")
-    library = shutil.copy(build("vulkan_spy"), folder)
-    copy = shutil.copy(native_dir() / "lib" / BINDING, folder)
-    host = Host(tvm_ffi.load_module(copy))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLASHMEM_VULKAN_LIBRARY", str(library))
-        devices(host, "vulkan")
-    state = ctypes.CDLL(str(library)).spy_state
-    state.restype = ctypes.c_void_p
-    spy = VulkanSpy.from_address(state())
-    spy.host, spy.library = host, library
-    return spy
+    return load_spy(VulkanSpy, "vulkan", shutil.copy(build("vulkan_spy"), folder), folder)
 
 
 @pytest.fixture

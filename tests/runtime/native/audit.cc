@@ -6,8 +6,11 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <malloc.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cinttypes>
 #include <cstring>
@@ -35,6 +38,7 @@ std::atomic<int64_t> heap_bytes, joint_peak_bytes, threads_started, direct_reads
 std::atomic<bool> awkward_reads, refuse_direct, late_reads, ignore_direct;
 bool (*is_mapping)(const void*);  // If set, a direct read into a mapping fails, as on Mali.
 std::atomic<int64_t> faulted_reads;
+std::array<std::atomic<void*>, 256> counted_pages;
 
 void note_peak() {
   const int64_t now = heap_bytes + (spy ? spy->device_bytes.load() : 0);
@@ -364,6 +368,8 @@ extern "C" {
 void* __real_malloc(size_t size);
 void __real_free(void* block);
 ssize_t __real_pread64(int descriptor, void* to, size_t size, off64_t offset);
+int __real_madvise(void* start, size_t size, int advice);
+int __real_munmap(void* start, size_t size);
 int __real_pthread_create(pthread_t*, const pthread_attr_t*, void* (*)(void*), void*);
 
 void* __wrap_malloc(size_t size) {
@@ -377,6 +383,29 @@ void* __wrap_malloc(size_t size) {
 void __wrap_free(void* block) {
   heap_bytes -= block_bytes(block);
   __real_free(block);
+}
+
+// Pages are counted once they are trimmed to size. Those that a driver imports, its spy counts.
+int __wrap_madvise(void* start, size_t size, int advice) {
+  if (advice == MADV_HUGEPAGE && !spy->imports) {
+    void* vacant = nullptr;
+    require(std::any_of(counted_pages.begin(), counted_pages.end(),
+                        [&](auto& place) {
+                          return place.compare_exchange_strong(vacant = nullptr, start);
+                        }),
+            "there is room to count pages");
+    heap_bytes += static_cast<int64_t>(size);
+    note_peak();
+  }
+  return __real_madvise(start, size, advice);
+}
+
+int __wrap_munmap(void* start, size_t size) {
+  for (auto& place : counted_pages) {
+    if (void* own = start; place.compare_exchange_strong(own, nullptr))
+      heap_bytes -= static_cast<int64_t>(size);
+  }
+  return __real_munmap(start, size);
 }
 
 int __wrap_pthread_create(pthread_t* thread, const pthread_attr_t* attributes, void* (*body)(void*),

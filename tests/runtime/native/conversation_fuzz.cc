@@ -148,6 +148,11 @@ flashmem_status flashmem_state_write(flashmem_state*, size_t, uint64_t, const vo
   return FLASHMEM_OK;
 }
 
+flashmem_status flashmem_package_get_output_shapes(const flashmem_package*,
+                                                   const flashmem_run_options*) {
+  return FLASHMEM_OK;
+}
+
 flashmem_status flashmem_run(flashmem_model*, const flashmem_run_options* run) {
   *static_cast<int32_t*>(run->outputs[0].data) = chosen_token;
   return FLASHMEM_OK;

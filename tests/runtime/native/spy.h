@@ -33,7 +33,7 @@ struct SpyState {
   std::atomic<int64_t> as_nvidia;     // The platform takes that name.
   std::atomic<int64_t>
       kill_at;  // The value of `launches` that does not run, and whose event says so.
-  std::atomic<int64_t> imports;         // The phone can import ordinary memory.
+  std::atomic<int64_t> imports;         // The driver can import ordinary memory.
   std::atomic<int64_t> version;         // Ends the phone's version.
   std::atomic<int64_t> stale_binaries;  // They build, and have no kernels.
   std::atomic<int64_t> low_priorities;  // Counts the contexts and queues that ask for one.

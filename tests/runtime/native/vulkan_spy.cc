@@ -29,9 +29,9 @@ enum Role : int64_t { kItself, kBaseline, kCard };
 struct State : SpyState {
   std::atomic<int64_t> role;           // Starts as FLASHMEM_SPY_ROLE gives it.
   std::atomic<int64_t> padding_bytes;  // Added to each image.
-  std::atomic<int64_t>
-      takes_allowance;             // Pads as much as a package allows for. Or FLASHMEM_SPY_PADS.
-  std::atomic<int64_t> reject_at;  // The value of `source_builds` that the compiler rejects.
+  // Pads as much as a package allows for. Or FLASHMEM_SPY_PADS.
+  std::atomic<int64_t> takes_allowance;
+  std::atomic<int64_t> reject_at;  // The compiler rejects from this value of `source_builds` on.
   std::atomic<int64_t> hold_from;  // Builds from this value on wait until it is 0.
   std::atomic<int64_t> recordings, barriers, skip_barriers, imported;
   char only[64];  // Unless empty, `calls` counts this function alone.
@@ -39,6 +39,7 @@ struct State : SpyState {
 
 const bool configured = [] {
   if (const char* role = std::getenv("FLASHMEM_SPY_ROLE")) state.role = std::atoi(role);
+  state.imports = 1;
   state.takes_allowance = std::getenv("FLASHMEM_SPY_PADS") != nullptr;
   return true;
 }();
@@ -216,7 +217,7 @@ Result act(Tag<&Api::CreateComputePipelines>, Dispatchable device, Object cache,
   constexpr Result kUnknown = -13;
   const int64_t number = ++state.source_builds;
   while (state.hold_from != 0 && number >= state.hold_from) usleep(1000);
-  if (number == state.reject_at) return kUnknown;
+  if (state.reject_at != 0 && number >= state.reject_at) return kUnknown;
   return real.CreateComputePipelines(device, cache, count, info, allocator, made);
 }
 

@@ -64,12 +64,9 @@ class CommandList::Recorder {
   void record(const Command& command) {
     const bool is_timed = command.signals && target_.queries;
     const bool computes = command.kind == Command::kDispatch;
-    if (std::exchange(computed_, computes) != computes && !is_first_) {
-      barrier();
-    } else if (computes && (is_timed || conflicts(command))) {
-      kernel_barrier();
-    } else if (is_timed || conflicts(command)) {
-      barrier();
+    const bool changes_stage = std::exchange(computed_, computes) != computes && !is_first_;
+    if (changes_stage || is_timed || conflicts(command)) {
+      computes && !changes_stage ? kernel_barrier() : barrier();
     }
     is_first_ = false;
     for_each_use(command, [&](const Storage* storage, bool is_written) {

@@ -137,7 +137,7 @@ class PipelineCache final : public Binary {
     made->signature = shader.signature;
     made->count = shader.signature.size();
     const auto integers = std::count(made->signature.begin(), made->signature.end(), kInteger);
-    if (integers >= kPushedIntegers) made->signature += kReadBuffer;
+    if (integers >= kPushedIntegers) made->signature += static_cast<char>(kReadBuffer);
     lay_out(*made, kernel.name);
 
     ShaderModuleCreateInfo code;

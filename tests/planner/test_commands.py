@@ -212,7 +212,7 @@ def test_a_trace_has_every_launch_and_byte_of_the_last_run(tmp_path, sample):
 @pytest.mark.parametrize("maps_pages", [False, True])
 def test_a_mapped_route_is_given_no_upload_rate(maps_pages, tmp_path, monkeypatch):
     measured = dataclasses.replace(ESTIMATES["mali-g78"], maps_pages=maps_pages)
-    monkeypatch.setattr("flashmem_tvm.cli.planning.measure", lambda *_: measured)
+    monkeypatch.setattr("flashmem_tvm.profiling.measure.measure", lambda *_: measured)
     lines = printed("profile", "m.fmem", "-o", tmp_path / "p.json").splitlines()
     has_rates = {"GB/s" in line for line in lines if line.startswith("Upload")}
     assert has_rates == {not maps_pages}

@@ -13,6 +13,11 @@ os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
 def pytest_configure(config):
     if mode.ON_VULKAN:
         mode.enter()
+    # `make test-phones` runs the compiler's tests again, with a phone as the default target.
+    if target := os.environ.get("FLASHMEM_TEST_TARGET"):
+        import flashmem_tvm
+
+        flashmem_tvm.compile.__kwdefaults__["target"] = target
     # PoCL spends most of a small test optimising kernels that then run for a millisecond, and would
     # compile each one again for its work group's size.
     if config.option.markexpr == "not full_size":

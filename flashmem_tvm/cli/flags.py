@@ -87,7 +87,11 @@ Chunk = Annotated[
 ]
 Activations = Annotated[str, Option(metavar="fp32|fp16", help="How large activations are stored.")]
 Arithmetic = Annotated[
-    str, Option(metavar="fp32|fp16", help="How matmuls compute; not every device has fp16.")
+    str,
+    Option(
+        metavar="fp32|fp16|int8",
+        help="How matmuls compute; int8 is for a language model's prompts.",
+    ),
 ]
 Weights = Annotated[
     str, Option(metavar="source|fp16|int8|int6|int5|int4", help="How weights are stored.")

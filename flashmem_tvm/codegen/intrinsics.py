@@ -15,14 +15,15 @@ GROUP_SCOPE, ITEM_SCOPE = "blockIdx.x", "threadIdx.x"
 
 
 class Intrinsic(Enum):
-    """`at` counts values of the type that is moved. A pointer to float16 moves float32."""
+    """`at` counts values of the type that is moved. A pointer to float16 stores float32."""
 
     LOAD = "load"  # (pointer, at)
     STORE = "store"  # (pointer, at, value)
-    READ_TEXEL = "read_texel"  # (texture, x, y), within the texture, as four float32 or uint32
+    READ_TEXEL = "read_texel"  # (texture, x, y), within the texture, as four floats or uint32
     WRITE_TEXEL = "write_texel"  # (texture, x, y, value)
     VECTOR = "vector"  # (each lane)
     ADD_PRODUCTS = "add_products"  # (sum, v, a, b, c, d): sum + v[0] * a + ... + v[3] * d
+    ADD_BYTE_PRODUCTS = "add_byte_products"  # (sum, a, b): an int32 plus the products of four int8
     HIGH_PRODUCT = "high_product"  # (a, b): the upper half of the product
     HALVES = "halves"  # (word): its two float16, the low one first, as float32
     LARGER = "larger"  # (a, b): of floats, lane by lane; it passes over NaN

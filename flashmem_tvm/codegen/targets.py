@@ -5,6 +5,9 @@ from enum import Enum
 
 from flashmem_tvm.errors import Error
 
+# Adreno gives out local memory as if a smaller group had this many items.
+_WAVE_ITEMS = 128
+
 
 class Api(Enum):
     """What a package's kernels are printed for."""
@@ -21,6 +24,7 @@ class Capabilities:
     # Matmuls then multiply and add in float16, so only the user can turn this on.
     half_arithmetic: bool = False
     subgroups: bool = False
+    # A prompt's products then round their activations to 8 bits, so the same holds.
     integer_dot_products: bool = False
 
 
@@ -41,8 +45,29 @@ class Target:
     fast_local_memory: bool
     # Unless 0, the most work in one launch: a few milliseconds, so that frames are drawn between.
     launch_flops: int = 0
+    # Unless 0, all the registers of a work item that keeps a phone's occupancy, in such vectors.
+    register_room: int = 0
+    # Unless 0, the local memory that each work item may bring without halving the occupancy.
+    item_local_bytes: int = 0
+    # Whether one instruction makes a float of any byte of a word.
+    converts_bytes: bool = False
     capabilities: Capabilities = Capabilities()
     api: Api = Api.OPENCL
+
+    @property
+    def is_phone(self) -> bool:
+        return self.register_room != 0
+
+    @property
+    def stages(self) -> bool:
+        """Whether local memory is on the chip, so that what a group computes may stay there."""
+        return self.fast_local_memory or self.item_local_bytes != 0
+
+    def local_room(self, items: int) -> int:
+        """The local memory of a group of this size that keeps the occupancy."""
+        if not self.item_local_bytes:
+            return self.local_bytes
+        return min(self.item_local_bytes * max(items, _WAVE_ITEMS), self.local_bytes)
 
     @property
     def band_bytes(self) -> int:
@@ -55,7 +80,17 @@ TARGETS = {
     for target in (
         Target("gpu", 256, 32 << 10, 16384, 132, 32768, 16, fast_local_memory=True),
         Target(
-            "adreno", 256, 16 << 10, 16384, 12, 8192, 8, fast_local_memory=False, launch_flops=10**9
+            "adreno",
+            256,
+            16 << 10,
+            16384,
+            12,
+            8192,
+            8,
+            fast_local_memory=False,
+            launch_flops=10**9,
+            register_room=20,
+            item_local_bytes=64,
         ),
         Target(
             "mali",
@@ -67,6 +102,8 @@ TARGETS = {
             4,
             fast_local_memory=False,
             launch_flops=10**9 // 2,
+            register_room=11,
+            converts_bytes=True,
         ),
     )
 }

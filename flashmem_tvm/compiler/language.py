@@ -72,7 +72,7 @@ def compile_language_model(
     weight_bytes += sum(each.rows * each.row_bytes for each in tables if each not in pages.tiles)
     # Weights that keep their values lose nothing, however narrow they are.
     is_half = options.target.capabilities.half_arithmetic
-    bits = min(8 * choices.cache.size_bytes, options.precision.bits, 16 if is_half else 32)
+    bits = min(8 * choices.cache.size_bytes, options.precision.bits, options.arithmetic_bits)
     rounding = dataclasses.replace(options, cache=choices.cache).rounding()
     rest = program.Program(
         options.target.name,
@@ -112,6 +112,7 @@ def _choices(decoder: Decoder, options: Options, max_length: int | None) -> Choi
         options.cache or (CacheType.FP32 if decoder.is_float32 else CacheType.FP16),
         options.storage,
         functools.partial(can_prepare, target=options.target),
+        options.target.capabilities.integer_dot_products,
     )
 
 

@@ -26,6 +26,12 @@ class Floats(Enum):
     FP16 = "fp16"
 
 
+class Arithmetic(Enum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
+
+
 @dataclass(frozen=True)
 class Options:
     precision: Precision
@@ -41,12 +47,18 @@ class Options:
     cache: CacheType | None = None
     chunk: int | None = None
 
+    @property
+    def arithmetic_bits(self) -> int:
+        asked = self.target.capabilities
+        return 8 if asked.integer_dot_products else 16 if asked.half_arithmetic else 32
+
     def rounding(self) -> tuple[str, ...]:
         """The choices that lower the precision, as the command line spells them."""
         chosen = {
             f"--weights {self.precision.value}": self.precision is not Precision.SOURCE,
             "--activations fp16": self.half_activations,
             "--arithmetic fp16": self.target.capabilities.half_arithmetic,
+            "--arithmetic int8": self.target.capabilities.integer_dot_products,
             "--cache fp16": self.cache is CacheType.FP16,
             "--cache int8": self.cache is CacheType.INT8,
         }
@@ -64,7 +76,7 @@ class Options:
         chunk: int | None = None,
         api: str = "opencl",
     ) -> "Options":
-        found = find_target(target)
+        found, chosen = find_target(target), _member(Arithmetic, arithmetic, "arithmetic")
         asked = DEFAULT_PAGE_BYTES if page_size is None else parse_size(page_size)
         largest = found.max_image_height * PAGE_WIDTH_TEXELS * _SMALLEST_TEXEL_BYTES
         if not ALIGNMENT_BYTES <= asked <= largest:
@@ -78,7 +90,8 @@ class Options:
             replace(
                 found,
                 capabilities=Capabilities(
-                    half_arithmetic=_member(Floats, arithmetic, "arithmetic") is Floats.FP16
+                    half_arithmetic=chosen is Arithmetic.FP16,
+                    integer_dot_products=chosen is Arithmetic.INT8,
                 ),
                 api=_member(Api, api, "api"),
             ),

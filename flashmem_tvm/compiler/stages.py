@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from flashmem_tvm.compiler.options import DEFAULT_PAGE_BYTES, Options
+from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.arithmetic import HALF_TYPES
 from flashmem_tvm.ir.calls import live_shape
 from flashmem_tvm.ir.graph import Graph, map_graphs
@@ -36,6 +37,11 @@ class Lowered:
 
 
 def lower(graph: Graph, options: Options, progress: Progress | None = None) -> Lowered:
+    if options.target.capabilities.integer_dot_products:
+        raise Error(
+            "`--arithmetic int8` is for the prompts of a GGUF file or a checkpoint, and this model "
+            "is a graph; choose fp32 or fp16"
+        )
     weights, bits = dict(graph.weights), _narrowest_bits(graph, options)
     body = Body(graph.module, weights)
     for _ in body:
@@ -54,6 +60,8 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
         for_any_shape=options.for_any_shape,
         split_weights=options.split_weights,
         band_bytes=options.target.band_bytes,
+        codes_in_words=options.target.is_phone,
+        loads_halves=options.target.is_phone and options.target.capabilities.half_arithmetic,
     )
     for each in track(passes, "Running passes", progress):
         graph = map_graphs(graph, each)

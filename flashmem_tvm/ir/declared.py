@@ -45,7 +45,7 @@ class Product(Declared):
     of 4, and the field `rows` is only the usual count. In this order, each result gets its `bias`,
     the activation, the scale, the soft cap and its `residual`, which has rows. If it is gated, each
     even row's result is multiplied by the next one's after the activation, which halves the width.
-    A `clamp` then takes the activation's place.
+    A `clamp` then takes the activation's place. If it `is_quantised`, `Quantise` has made `x`.
     """
 
     encoding: Encoding
@@ -59,6 +59,21 @@ class Product(Declared):
     soft_cap: float | None = None
     has_residual: bool = False
     clamp: Clamp | None = None
+    is_quantised: bool = False
+
+
+QUANTISED_WORDS = 12
+
+
+@dataclass(frozen=True)
+class Quantise(Declared):
+    """`y` is `x` in 8 bits, for `tokens` rows of `columns`, with `QUANTISED_WORDS` a block.
+
+    Those are 32 int8; then, as float32, their scale, and the sums of what the first 16, the last 16
+    and all of them stand for. A block that is not finite gets a scale that is not.
+    """
+
+    columns: int
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ class Codes:
     """value = (code - zero) * scale.
 
     Of codes under 8 bits, the low four go two rows to a byte, the even one low. Any other bits
-    follow those of the whole tile, as many rows to a byte as fit, the first lowest.
+    follow those of the whole tile, as many rows to a byte as fit, the first lowest. In an input of
+    uint32, 4-bit codes go eight rows to a word instead.
 
     Each `group` of rows has a scale for every column, in the kernel's input number `scales`.
     The input `zeros` is like it; where there is none, every zero is `zero`.

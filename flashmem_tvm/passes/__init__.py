@@ -61,6 +61,8 @@ def pipeline(
     for_any_shape: bool = False,
     split_weights: Collection[str] = (),
     band_bytes: int | None = None,
+    codes_in_words: bool = False,
+    loads_halves: bool = False,
 ) -> list[tvm.transform.Pass]:
     return [
         FoldWeights(weights),
@@ -73,9 +75,9 @@ def pipeline(
         Fuse(weights),
         SplitFusions(weights, split_weights),
         CutWeights(weights, precision, page_bytes, for_any_shape),
-        *([HalveActivations(weights)] if half_activations else []),
+        *([HalveActivations(weights, loads_halves)] if half_activations else []),
         *([RunInBands(weights, band_bytes, page_bytes)] if band_bytes else []),
-        LayOutTiles(weights, storage),
+        LayOutTiles(weights, storage, codes_in_words),
         StoreState(weights),
         PackPages(weights, page_bytes),
         AnnotateLaunches(weights),

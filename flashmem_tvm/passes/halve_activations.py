@@ -14,18 +14,21 @@ from flashmem_tvm.passes.body import Body, Weights
 
 # Smaller tensors do not decide the arena's size, so they keep their precision.
 _MIN_ELEMENTS = 1 << 16
+_MIN_MULTIPLIED_ELEMENTS = 1 << 12
 _LARGEST = 65504.0
 
 
-def HalveActivations(weights: Weights) -> tvm.transform.Pass:
+def HalveActivations(weights: Weights, for_arithmetic: bool = False) -> tvm.transform.Pass:
     """Takes a module whose weights are cut. Values beyond float16's range stop at its ends.
 
     That keeps a masked attention score finite, and so a fully masked row from becoming NaN.
+    `for_arithmetic` takes small tensors too, so that a matmul need not round what it loads.
     """
+    least = _MIN_MULTIPLIED_ELEMENTS if for_arithmetic else _MIN_ELEMENTS
 
     @tvm.transform.module_pass(opt_level=0, name="flashmem.HalveActivations")
     def halve(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        halved, body = _halved(Body(module, weights)), Body(module, weights)
+        halved, body = _halved(Body(module, weights), least), Body(module, weights)
         functions: dict[tuple[ir.GlobalVar, tuple[str, ...], bool], ir.GlobalVar] = {}
         for variable, value in body:
             if (call := body.kernel_call(value)) is None:
@@ -44,7 +47,7 @@ def HalveActivations(weights: Weights) -> tvm.transform.Pass:
     return halve
 
 
-def _halved(body: Body) -> set[ir.Var]:
+def _halved(body: Body, least_elements: int) -> set[ir.Var]:
     """The results to store as float16. The tiles of one result go together."""
     firsts: dict[ir.Var, ir.Var] = {}
     handed_on: list[ir.Expr] = []
@@ -58,7 +61,7 @@ def _halved(body: Body) -> set[ir.Var]:
         for variable, first in firsts.items()
         if first not in returned
         and tensor_dtype(variable) == "float32"
-        and math.prod(tensor_shape(variable)) >= _MIN_ELEMENTS
+        and math.prod(tensor_shape(variable)) >= least_elements
     }
 
 

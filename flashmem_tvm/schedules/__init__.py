@@ -45,7 +45,7 @@ def schedule(rule: Rule, setting: Setting) -> Scheduled:
         code = Code(rule.kernel)
         rule.write(code, setting)
     written = builder.get()
-    body = code.with_plain_divisions(written.body)
+    body = code.with_plain_divisions(written.body, multiplies=rule.target.is_phone)
     # Sizes are named by their places, so kernels that differ only in them share their code.
     sizes = sizes_in(body)
     arguments = {each: ir.Var("size", "int32") for each in sizes}

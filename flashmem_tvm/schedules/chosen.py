@@ -13,7 +13,8 @@ from flashmem_tvm.ir.operands import Storage
 from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.decoding import QUADS, Block, EncodedRows
-from flashmem_tvm.schedules.product import Band, Product, Tiling, choose_tiling
+from flashmem_tvm.schedules.direct_product import product_recipe
+from flashmem_tvm.schedules.product import Band, Product, Tiling
 from flashmem_tvm.schedules.recipe import Recipe, Sizes
 from flashmem_tvm.schedules.vector_product import Task, VectorProduct
 from flashmem_tvm.schedules.writer import Index, Lanes, Writer, div, integer, least, mod
@@ -25,9 +26,10 @@ def chosen_recipe(kernel: choices.Chosen, target: Target) -> Recipe[choices.Chos
     match inner := kernel.kernel:
         case declared.Product():
             # A member has few of a prompt's tokens.
-            tiling = Tiling(8, 16, 4, 4, unroll=4)
-            tiling = tiling if target.fast_local_memory else choose_tiling(inner, target)
-            return _Many(kernel, Product(inner, target, tiling))
+            tiling = (
+                Tiling(8, 8, 4, 4, unroll=1) if target.is_phone else Tiling(8, 16, 4, 4, unroll=4)
+            )
+            return _Many(kernel, product_recipe(inner, target, tiling))
         case declared.VectorProduct():
             # Only some of a token's members may be there, and these should fill the device too.
             return _Few(kernel, VectorProduct(inner, target, min(kernel.lanes, 2)))

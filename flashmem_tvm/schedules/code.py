@@ -7,6 +7,7 @@ clamped. So a rule needs to know nothing about layouts, and no kernel can read o
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -23,6 +24,7 @@ from flashmem_tvm.ir.expr import (
     cast,
     ceil_div,
     dtype_of,
+    loads_in,
     nodes_in,
     shape_of,
     simplify_index,
@@ -37,9 +39,11 @@ from flashmem_tvm.schedules.indexing import WITH_SIZES, Indexing, is_about_indic
 from flashmem_tvm.schedules.operands import decoded
 
 Values = Mapping[ir.Var, ir.Expr | int]
-QUAD = f"float32x{LANES}"
+QUAD, HALF_QUAD = f"float32x{LANES}", f"float16x{LANES}"
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.BitwiseNot)
+# An epilogue with more loads than this, or with a call, is not copied for each result.
+_MAX_COPIED_LOADS = 3
 # Sums of data of these integer types are written as unsigned ones.
 _NEVER_WRAPPED = ("int32", "int64", "float32")
 
@@ -49,13 +53,13 @@ def lane_of(vector: ir.Expr, lane: int) -> ir.Expr:
 
 
 def pack(lanes: Sequence[ir.Expr]) -> ir.Expr:
-    """Four float32 values as a vector."""
+    """Four floats as a vector."""
     first = lanes[0].vectors[0] if isinstance(lanes[0], tirx.Shuffle) else None
     if first is not None and tvm_ffi.structural_equal(
         list(lanes), [lane_of(first, lane) for lane in range(LANES)]
     ):
         return first
-    return Intrinsic.VECTOR(QUAD, *lanes)
+    return Intrinsic.VECTOR(f"{dtype_of(lanes[0])}x{LANES}", *lanes)
 
 
 class _Memory:
@@ -74,8 +78,10 @@ class _Memory:
     def place(self, index: ir.Expr, is_vector: bool) -> ir.Expr:
         return (self.offset if is_vector else self.offset * LANES) + index
 
-    def read(self, index: ir.Expr, is_vector: bool) -> ir.Expr:
-        dtype = compute_dtype(self.element) + f"x{LANES}" * is_vector
+    def read(self, index: ir.Expr, is_vector: bool, as_stored: bool = False) -> ir.Expr:
+        dtype = (
+            self.element if as_stored else compute_dtype(self.element)
+        ) + f"x{LANES}" * is_vector
         return Intrinsic.LOAD(dtype, self.pointer, self.place(index, is_vector))
 
     def write(self, index: ir.Expr, values: Sequence[ir.Expr]) -> None:
@@ -144,6 +150,28 @@ class Code(Indexing):
         with self._scope(), T.If(condition), T.Then():
             yield
 
+    def one_by_one(
+        self, finished: Sequence[Sequence[ir.Expr]]
+    ) -> Iterator[tuple[ir.Expr, list[ir.Expr]]]:
+        """Each of an item's results, with its number. No array is indexed at run time.
+
+        A long epilogue stands once, in a loop that moves the results up in their registers.
+        """
+        epilogue = self.kernel.value
+        if not nodes_in(epilogue, ir.Call) and len(loads_in(epilogue)) <= _MAX_COPIED_LOADS:
+            for number, values in enumerate(finished):
+                with self._scope():
+                    yield as_index(number), [self.let(each, "sum") for each in values]
+            return
+        arrays = [self.private(len(finished), dtype_of(each)) for each in finished[0]]
+        for at, values in enumerate(finished):
+            for array, value in zip(arrays, values, strict=True):
+                self.set(array, at, value)
+        with self.loop(len(finished), unroll=1) as number:
+            yield number, [self.let(array[0], "sum") for array in arrays]
+            for array, at in itertools.product(arrays, range(1, len(finished))):
+                self.set(array, at - 1, array[at])
+
     def private(self, count: int, dtype: str = QUAD) -> ir.Var:
         return IRBuilder.name("own", T.alloc_buffer((count,), dtype, scope="local", layout=None))
 
@@ -170,6 +198,43 @@ class Code(Indexing):
         """One of the kernel's expressions, with `values` for its variables."""
         expr = substitute(self._decoded(expr), {**self._tile, **values})
         return self._lower(self._without_sizes(expr))
+
+    def evaluate_half(self, expr: ir.Expr, values: Values) -> ir.Expr:
+        """The same as float16. What is stored so is never made wider on the way."""
+        expr = self._without_sizes(substitute(self._decoded(expr), {**self._tile, **values}))
+
+        def lowered(node: ir.Expr) -> ir.Expr:
+            if isinstance(node, tirx.Select):
+                parts = map(lowered, (node.true_value, node.false_value))
+                return self.choose(self._lower(node.condition), *parts)
+            at = node.value if isinstance(node, tirx.Cast) else node
+            if isinstance(at, ir.TensorLoad) and dtype_of(at).startswith("float"):
+                return cast(self._lower_load(at, is_half=True), "float16")
+            return cast(self._lower(node), "float16")
+
+        return lowered(expr)
+
+    def shared(self, value: ir.Expr) -> ir.Expr:
+        """Like `let`, for a value that cannot change. Equal ones get one variable."""
+        is_simple = isinstance(value, ir.Var | tirx.IntImm | tirx.FloatImm | tirx.Shuffle)
+        return value if is_simple else self._once(value)
+
+    def start_of(self, index: ir.Expr, values: Values, span: int, size: int | None) -> ir.Expr:
+        """`index` from a variable, as aligned as it was. `span` more is below any `size`."""
+        index = self.simplify(substitute(index, {**self._tile, **values}))
+        vector = self._vector_of(index)
+        (whole, lane), width = vector or (index, 0), LANES if vector else 1
+        (low, high), room = self._bounds(whole), None
+        if size is not None:
+            room = ceil_div(size, width) - (lane + span) // width
+        if room is not None and (low < 0 or high >= room):
+            return self.clamped("start", whole, room) * width + lane
+        # Starts that differ by a constant share a variable.
+        origin = self._analyzer.simplify(substitute(whole, dict.fromkeys(variables_in(whole), 0)))
+        shift = origin.value if isinstance(origin, tirx.IntImm) else 0
+        if not isinstance(whole := self._analyzer.simplify(whole - shift), ir.Var | tirx.IntImm):
+            self._declare(whole := self._once(whole, "start"), low - shift, high - shift)
+        return (whole + shift) * width + lane
 
     def prepare(self, expressions: Iterable[ir.Expr], values: Values) -> None:
         """Do here the arithmetic with sizes that needs only `values`, and not where it is used."""
@@ -231,10 +296,7 @@ class Code(Indexing):
     def _lower(self, expr: ir.Expr) -> ir.Expr:
         def visit(node: ir.Expr, mutator: tvm_ffi.structural.StructuralMutator) -> ir.Expr:
             if isinstance(node, ir.TensorLoad):
-                indices = [simplify_index(index, self._analyzer) for index in node.indices]
-                if node.source not in self._memory:
-                    return node
-                return self._load(self._memory[node.source], list(map(self._lower_index, indices)))
+                return self._lower_load(node)
             if isinstance(node, tirx.Select):
                 condition = mutator.mutate(node.condition)
                 if isinstance(condition, tirx.IntImm):
@@ -246,6 +308,12 @@ class Code(Indexing):
             if is_rounding(node):
                 exact = self._once(mutator.mutate(node.value.value))
                 return self._once(rounded(exact, dtype_of(node.value)))
+            if (
+                isinstance(node, tirx.Cast)
+                and dtype_of(node) == "uint32"
+                and is_about_indices(node.value)
+            ):
+                return cast(self._analyzer.simplify(node.value), "uint32")
             if isinstance(node, tirx.Cast):
                 dtype = "float32" if dtype_of(node) == "float16" else dtype_of(node)
                 node = cast(mutator.mutate(node.value), dtype)
@@ -261,18 +329,24 @@ class Code(Indexing):
         logic = (tirx.And, tirx.Or, *_COMPARISONS)
         return tvm_ffi.structural_mutate(expr, [((*kinds, *logic, *_WRAPPING), visit)])
 
+    def _lower_load(self, at: ir.TensorLoad, is_half: bool = False) -> ir.Expr:
+        if at.source not in self._memory:
+            return at
+        indices = [self._lower_index(simplify_index(each, self._analyzer)) for each in at.indices]
+        return self._load(self._memory[at.source], indices, is_half)
+
     def _lower_index(self, index: ir.Expr) -> ir.Expr:
         return index if is_about_indices(index) else self._lower(index)
 
-    def _load(self, memory: _Memory, indices: list[ir.Expr]) -> ir.Expr:
-        """Half-precision values and a texture's codes come back as float32."""
+    def _load(self, memory: _Memory, indices: list[ir.Expr], is_half: bool) -> ir.Expr:
+        """Unless `is_half`, half-precision values and a texture's bytes come back as float32."""
         if memory.is_texture:
             strip, row, lane = indices
             strip = memory.offset + self._clamp(strip, memory.size // LANES**2)
             strip = self._once(strip, "strip")
             x = self._once(strip & PAGE_WIDTH_TEXELS - 1, "across")
             y = self._once((strip >> PAGE_WIDTH_TEXELS.bit_length() - 1) * LANES, "down") + row
-            kind = f"uint32x{LANES}" if memory.dtype == "uint32" else QUAD
+            kind = f"uint32x{LANES}" if memory.dtype == "uint32" else HALF_QUAD if is_half else QUAD
             texel = Intrinsic.READ_TEXEL(kind, memory.pointer, x, y)
             if memory.dtype == "uint8":
                 texel = tirx.call_intrin(
@@ -283,7 +357,9 @@ class Code(Indexing):
             value = self._once(memory.read(self._clamp(indices[0], memory.size), is_vector=False))
         else:
             at = self._clamp(vector[0], ceil_div(memory.size, LANES))
-            value = lane_of(self._once(memory.read(at, is_vector=True), "quad"), vector[1])
+            value = lane_of(
+                self._once(memory.read(at, is_vector=True, as_stored=is_half), "quad"), vector[1]
+            )
         return tirx.NE(value, tirx.const(0, "uint8")) if memory.dtype == "bool" else value
 
 

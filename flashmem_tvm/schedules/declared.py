@@ -19,7 +19,6 @@ from flashmem_tvm.package import program
 from flashmem_tvm.schedules import (
     append,
     attention,
-    product,
     recurrence,
     routing,
     rowwise,
@@ -27,6 +26,7 @@ from flashmem_tvm.schedules import (
     split_attention,
 )
 from flashmem_tvm.schedules.chosen import chosen_recipe
+from flashmem_tvm.schedules.direct_product import product_recipe
 from flashmem_tvm.schedules.noise import Noise
 from flashmem_tvm.schedules.ordering import Collect, MergeRuns, Suppress
 from flashmem_tvm.schedules.recipe import Recipe
@@ -34,7 +34,8 @@ from flashmem_tvm.schedules.vector_product import VectorProduct
 from flashmem_tvm.schedules.writer import Memory, Writer
 
 RECIPES: dict[type[declared.Declared], Callable[[Any, Target], Recipe[Any]]] = {
-    declared.Product: product.Product,
+    declared.Product: product_recipe,
+    declared.Quantise: rowwise.Quantise,
     declared.VectorProduct: VectorProduct,
     declared.Unpack: rowwise.Unpack,
     declared.Normalise: rowwise.Normalise,
@@ -75,7 +76,7 @@ def write_declared(
     kernel: declared.Declared, target: Target, together: frozenset[str] = frozenset()
 ) -> Written:
     """`together` names operands that every launch has in one buffer."""
-    recipe, w = RECIPES[type(kernel)](kernel, target), Writer(together)
+    recipe, w = RECIPES[type(kernel)](kernel, target), Writer(together, target)
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         recipe.write(w)
     if w.local_bytes > target.local_bytes:

@@ -8,7 +8,7 @@ keys into local memory together, a *slice* of their depth at a time, and with 2 
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,6 +23,7 @@ from flashmem_tvm.ir.kernel import LANES, Kind, samples
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
 from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES
+from flashmem_tvm.schedules.phone_cost import LOAD, device_share
 from flashmem_tvm.schedules.rule import Rule, Setting, power_of_two_above
 from flashmem_tvm.schedules.writer import lanes, largest, real, spread, total
 
@@ -112,6 +113,14 @@ class Attention(Rule):
             and (is_smallest or t.group_rows <= power_of_two_above(self.kernel.m.extent))
         )
 
+    def settings(self) -> list[Setting]:
+        """On a phone, only those that stage nothing and keep its occupancy."""
+        found, target = super().settings(), self.target
+        if not target.is_phone:
+            return found
+        tilings = ((each, self._tiling(each)) for each in found if not each["staged"])
+        return [each for each, t in tilings if t.local_bytes <= target.local_room(t.items)]
+
     def default(self) -> Setting:
         settings = self.settings()
         times = np.array([self._estimates(each) for each in settings])
@@ -123,14 +132,15 @@ class Attention(Rule):
     def _estimates(self, setting: Setting) -> list[float]:
         kernel, tiling = self.kernel, self._tiling(setting)
         axes = (*kernel.axes[:3], kernel.reductions[1].k)
-        return [_estimate(tiling, each, self.target) for each in samples([a.size for a in axes])]
+        estimate = _phone_estimate if self.target.is_phone else _estimate
+        return [estimate(tiling, each, self.target) for each in samples([a.size for a in axes])]
 
     def write(self, code: Code, setting: Setting) -> None:
         tiling, (b, m, n) = self._tiling(setting), (axis.size for axis in self.kernel.axes)
         grid = b, ceil_div(m, tiling.group_rows), ceil_div(n, LANES * tiling.group_quads)
         with code.launch(sizes.product(grid), tiling.items) as (group, item):
             place = map(code.index, ("b", "group_m", "group_n"), code.digits(group, grid))
-            _Group(code, tiling, item, *place).write()
+            _Group(code, tiling, self.target.is_phone, item, *place).write()
 
 
 def _estimate(t: _Tiling, extents: Sequence[int], target: Target) -> float:
@@ -148,8 +158,20 @@ def _estimate(t: _Tiling, extents: Sequence[int], target: Target) -> float:
     work = 0.85 * products + 6.2 * (keys + values) + 2.4 * jobs + 2.75 * t.rows * keys
     work += 1.1 * far_keys * t.items_n
     stretch_ns = ceil_div(turns, max(together, 1)) * waiting + turns * t.items / 32 * work
-    penalty = 1 if target.fast_local_memory else 1 + t.staged
-    return ceil_div(positions, t.stretch) * stretch_ns * penalty
+    return ceil_div(positions, t.stretch) * stretch_ns
+
+
+def _phone_estimate(t: _Tiling, extents: Sequence[int], target: Target) -> float:
+    """Instructions, with a load counted as in `phone_cost`."""
+    b, m, n, positions = extents
+    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
+    scoring = t.slice_quads * (LANES**2 * t.rows + (3 + LOAD) * (t.rows + LANES))
+    adding = t.items_n * (LANES**2 * t.rows * t.quads + (3 + LOAD) * (t.rows + LANES * t.quads))
+    weighing = 60 + t.rows * (40 + LANES * t.quads) + t.items_n * (LOAD + LANES)
+    far = (t.slice_quads + t.group_quads) * LANES * LOAD / t.items_m
+    registers = t.rows * (t.quads + 2) + 2 * t.quads + 2
+    own = ceil_div(positions, t.stretch) * (scoring + adding + weighing + far)
+    return device_share(groups, t.items, registers, target) * own
 
 
 def _unscaled(factor: ir.Expr) -> tuple[ir.Expr, float]:
@@ -168,9 +190,17 @@ class _Group:
     """An item's rows and quads are interleaved with its neighbours'."""
 
     def __init__(
-        self, code: Code, t: _Tiling, item: ir.Expr, b: ir.Expr, group_m: ir.Expr, group_n: ir.Expr
+        self,
+        code: Code,
+        t: _Tiling,
+        is_phone: bool,
+        item: ir.Expr,
+        b: ir.Expr,
+        group_m: ir.Expr,
+        group_n: ir.Expr,
     ) -> None:
         self._code, self._t, self._item, kernel = code, t, item, code.kernel
+        self._is_phone = is_phone
         self._products, self._peak, self._mass, self._sums = kernel.reductions
         self._depth, self._positions = self._products.k, self._peak.k
         self._x, self._y = code.index("x", item % t.items_n), code.index("y", item // t.items_n)
@@ -193,6 +223,10 @@ class _Group:
         for at in range(count):
             self._code.set(array, at, spread(value))
         return array
+
+    def _copies(self, wanted: int) -> int:
+        """Of a loop's body. A phone has no registers for the operands of several."""
+        return 1 if self._is_phone else wanted
 
     def write(self) -> None:
         code, t = self._code, self._t
@@ -254,7 +288,7 @@ class _Group:
                     for step, keys in enumerate(self._keys(key, first + j_quad, start + d_quad)):
                         code.set(self._stage, key_at(step, d_quad, j_quad), keys)
                 code.barrier()
-            with code.loop(t.slice_quads, unroll=min(t.slice_quads, 4)) as d_quad:
+            with code.loop(t.slice_quads, unroll=self._copies(min(t.slice_quads, 4))) as d_quad:
                 if t.staged:
                     places = (key_at(step, d_quad, self._x) for step in range(LANES))
                     steps = [code.let(self._stage[at], "keys") for at in places]
@@ -268,11 +302,18 @@ class _Group:
     def _by_row(self, values: Sequence[ir.Expr]) -> ir.Expr:
         return self._code.let(pack([*values, *[real(0)] * (LANES - len(values))]))
 
-    def _gathered(self, own: ir.Expr) -> list[ir.Expr]:
-        """The values of all items with the same rows."""
-        self._code.set(self._shared, self._item, own)
-        self._code.barrier()
-        return [self._shared[self._y * self._t.items_n + x] for x in range(self._t.items_n)]
+    def _gathered(self, own: ir.Expr, join: Callable[[list[ir.Expr]], ir.Expr]) -> list[ir.Expr]:
+        """The values of all items with the same rows. A phone has room only for their `join`."""
+        code, count, first = self._code, self._t.items_n, self._y * self._t.items_n
+        code.set(self._shared, self._item, own)
+        code.barrier()
+        if not self._is_phone:
+            return [self._shared[first + x] for x in range(count)]
+        joined = code.private(1)
+        code.set(joined, 0, self._shared[first])
+        with code.loop(count - 1, unroll=1) as x:
+            code.set(joined, 0, join([joined[0], self._shared[first + x + 1]]))
+        return [joined[0]]
 
     def _weigh(self, first: ir.Expr, products: Sequence[ir.Expr]) -> None:
         """Shares the weights, and brings what has been added up so far to their peak."""
@@ -294,7 +335,7 @@ class _Group:
             by_lane(self._peak.value, row, self._products.result, each, -math.inf)
             for row, each in enumerate(products)
         ]
-        others = self._gathered(self._by_row([largest(lanes(each)) for each in scores]))
+        others = self._gathered(self._by_row([largest(lanes(each)) for each in scores]), largest)
         peak = code.let(largest([self._peaks[0], *others]), "peak")
         factor = code.let(tirx.exp(self._peaks[0] - peak), "factor")
         code.set(self._peaks, 0, peak)
@@ -336,7 +377,7 @@ class _Group:
                 return code.let(self._stage[position * t.group_quads + quad], "values")
             return self._values(first * LANES + position, quad)
 
-        with code.loop(t.items_n, unroll=2) as j_quad:
+        with code.loop(t.items_n, unroll=self._copies(2)) as j_quad:
             places = (self._weight_at(row, j_quad) for row in range(t.rows))
             weights = [code.let(self._stage[at], "weights") for at in places]
             values = [
@@ -348,22 +389,32 @@ class _Group:
                     self._totals, at, Intrinsic.ADD_PRODUCTS(QUAD, self._totals[at], left, *steps)
                 )
 
-    def _store(self) -> None:
-        code, t, kernel = self._code, self._t, self._code.kernel
-        mass = code.let(total(self._gathered(self._masses[0])), "mass")
+    def _finished(self, mass: ir.Expr) -> Iterator[tuple[ir.Expr, list[ir.Expr]]]:
+        """Each quad of sums by its number, with its row's mass."""
+        code, t, count = self._code, self._t, self._t.rows * self._t.quads
+        if self._is_phone:
+            own = [[self._totals[at], lane_of(mass, at // t.quads)] for at in range(count)]
+            yield from code.one_by_one(own)
+            return
         # A loop keeps the epilogue's code short, but must not index the registers of the main loop.
-        finished, masses = code.private(t.rows * t.quads), code.private(t.rows, "float32")
-        for at in range(t.rows * t.quads):
+        finished, masses = code.private(count), code.private(t.rows, "float32")
+        for at in range(count):
             code.set(finished, at, self._totals[at])
         for row in range(t.rows):
             code.set(masses, row, lane_of(mass, row))
-        with code.loop(t.rows * t.quads, unroll=1) as at:
+        with code.loop(count, unroll=1) as at:
+            yield at, [code.let(finished[at], "sum"), code.let(masses[at // t.quads], "mass")]
+
+    def _store(self) -> None:
+        code, t, kernel = self._code, self._t, self._code.kernel
+        mass = code.let(total(self._gathered(self._masses[0], total)), "mass")
+        for at, (sums, own_mass) in self._finished(mass):
             row = self._numbers[0] + at // t.quads * t.items_m
             quad = self._first_quad + at % t.quads * t.items_n + self._x
-            quads, sums = ceil_div(kernel.n.size, LANES), code.let(finished[at], "sum")
+            quads = ceil_div(kernel.n.size, LANES)
             place = self._batch | {
                 kernel.m.var: code.clamped("m", row, kernel.m.size),
-                self._mass.result: code.let(masses[at // t.quads], "mass"),
+                self._mass.result: own_mass,
             }
             n_quad = code.clamped("n_quad", quad, quads)
             elements = [

@@ -71,8 +71,12 @@ class Indexing:
         whole, rest = (self.simplify(each(number, as_index(extent))) for each in _SPLIT)
         return [*self.digits(whole, outer), rest]
 
-    def with_plain_divisions(self, body: tirx.Stmt) -> tirx.Stmt:
-        """The finished body, where a division needs no correction if an index's sign is known."""
+    def with_plain_divisions(self, body: tirx.Stmt, multiplies: bool) -> tirx.Stmt:
+        """The finished body, where a division needs no correction if an index's sign is known.
+
+        With `multiplies`, a small index is multiplied by a reciprocal. A driver would take the
+        upper half of a long product, which costs a phone a dozen instructions.
+        """
 
         def truncated(node: ir.Expr) -> ir.Expr:
             by = int(node.b.value) if isinstance(node.b, tirx.IntImm) else 0
@@ -82,6 +86,9 @@ class Indexing:
             whole = max(-(low // by), 0)  # Adding this many divisors makes it positive.
             if high + whole * by >= _LARGEST:
                 return node
+            if multiplies and (found := _reciprocal(by, high + whole * by)):
+                quotient = ((node.a + whole * by) * found[0] >> found[1]) - whole
+                return node.a - quotient * by if isinstance(node, tirx.FloorMod) else quotient
             if isinstance(node, tirx.FloorMod):
                 return tirx.Mod(node.a + whole * by, node.b)
             return tirx.Div(node.a + whole * by, node.b) - whole
@@ -183,6 +190,17 @@ class Indexing:
 
 
 _SPLIT = (tirx.floordiv, tirx.floormod)
+
+
+def _reciprocal(divisor: int, most: int) -> tuple[int, int] | None:
+    """A factor and a shift that divide exactly up to `most`, if their product fits an int."""
+    for shift in range(31):
+        factor = -(-(1 << shift) // divisor)
+        if most * factor > _LARGEST:
+            break
+        if most * (factor * divisor - (1 << shift)) < 1 << shift:
+            return factor, shift
+    return None
 
 
 def is_about_indices(expr: ir.Expr) -> bool:

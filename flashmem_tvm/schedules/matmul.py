@@ -13,8 +13,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tvm import ir, tirx
@@ -36,12 +36,14 @@ from flashmem_tvm.ir.kernel import LANES, Kind, samples
 from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.sizes import Extent, Shape
 from flashmem_tvm.package.program import OperatorClass
-from flashmem_tvm.schedules.code import QUAD, Code
-from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES, Problem, Sizes, Tiling, estimate
+from flashmem_tvm.schedules import matmul_cost, phone_cost
+from flashmem_tvm.schedules.code import HALF_QUAD, QUAD, Code
+from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES, Problem, Sizes, Tiling
 from flashmem_tvm.schedules.matmul_group import Group
+from flashmem_tvm.schedules.matmul_phone import PhoneGroup
 from flashmem_tvm.schedules.rule import Rule, Setting
+from flashmem_tvm.schedules.runs import period_of
 
-_HALF_QUAD = f"float16x{LANES}"
 _PAIRED = "paired"
 # A second tiling doubles the code that the driver must compile, and small runs keep the larger
 # tiling's registers. On an H100 it loses where the estimate promises less than this.
@@ -84,9 +86,15 @@ class Matmul(Rule):
             return bool(analyzer_for(axes).can_prove_equal(first + 1, second))
 
         is_scattered = not all(is_adjacent(at.indices[0]) for at in loads_in(left))
-        gathering = bool(nodes_in(left, tirx.Select)) + is_scattered
+        problem = Problem(self._sizes, bool(nodes_in(left, tirx.Select)), is_scattered)
+        if self.target.is_phone:
+            bits = max((each.codes.bits for each in self.kernel.operands if each.codes), default=0)
+            is_sized = isinstance(k.size, sizes.Size)
+            problem = replace(
+                problem, code_bits=bits, period=period_of(self.kernel), is_sized=is_sized
+            )
         extents = [axis.size for axis in (*self.kernel.axes, k)]
-        return tuple(Problem((b, m, n, k), gathering) for b, m, n, k in samples(extents))
+        return tuple(replace(problem, sizes=(b, m, n, k)) for b, m, n, k in samples(extents))
 
     def fits(self, setting: Setting) -> bool:
         tiling = _tiling(setting)
@@ -145,14 +153,18 @@ class Matmul(Rule):
         else:
             b, group_n, group_m = code.digits(group, [batches, groups_n, groups_m])
         is_half = self.target.capabilities.half_arithmetic
-        Group(
+        make: Callable[..., Group] = Group
+        if self.target.is_phone and not tiling.staged:
+            inner = phone_cost.inner_of(tiling, self._problems[-1], self.target)
+            make, is_half = functools.partial(PhoneGroup, inner=inner), False
+        make(
             code,
             tiling,
             b=code.index("b", b),
             first_row=code.index("group_m", group_m) * tiling.group_rows,
             first_quad=code.index("group_n", group_n) * tiling.group_quads,
             item=item,
-            sums=code.private(tiling.sums, _HALF_QUAD if is_half else QUAD),
+            sums=code.private(tiling.sums, HALF_QUAD if is_half else QUAD),
             local=local,
         ).write()
 
@@ -203,6 +215,10 @@ def _ratios(
     return {tiling: list(map(operator.truediv, row, least)) for tiling, row in times.items()}
 
 
+def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
+    return (phone_cost if target.is_phone else matmul_cost).estimate(tiling, problem, target)
+
+
 def _tiling(setting: Setting) -> Tiling:
     return Tiling(*(setting[knob] for knob in Matmul.knobs))
 
@@ -214,4 +230,5 @@ def _suited(bounds: Sizes, target: Target) -> list[Tiling]:
 @functools.cache
 def _tilings(target: Target) -> list[Tiling]:
     grid = itertools.starmap(Tiling, itertools.product(*Matmul.knobs.values()))
-    return [each for each in grid if each.fits(target)]
+    fitting = [each for each in grid if each.fits(target)]
+    return [e for e in fitting if not target.is_phone or phone_cost.keeps_occupancy(e, target)]

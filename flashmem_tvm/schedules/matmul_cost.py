@@ -22,10 +22,22 @@ _LONG_CODE = 150
 
 @dataclass(frozen=True)
 class Problem:
-    """`gathering` is 0 for a plain left operand, and grows with the work of addressing it."""
+    """The left operand may be masked by bounds tests, and its steps may lie apart.
+
+    `code_bits` is 0 unless the right one is codes. `schedules.runs` explains the period.
+    """
 
     sizes: Sizes
-    gathering: int
+    is_masked: bool
+    is_scattered: bool
+    code_bits: int = 0
+    period: int = 0
+    is_sized: bool = False  # A run chooses the length of the reduction.
+
+    @property
+    def gathering(self) -> int:
+        """It grows with the work of addressing the left operand."""
+        return self.is_masked + self.is_scattered
 
 
 @dataclass(frozen=True)
@@ -76,9 +88,9 @@ class Tiling:
     def local_quads(self, target: Target) -> int:
         """Staging and the final sum use the same memory; the sum halves itself until it fits."""
         parts = self.items * self.sums if self.items_k > 1 else 0
-        while parts * QUAD_BYTES > target.local_bytes:
+        while parts * QUAD_BYTES > target.local_room(self.items):
             parts //= 2
-        return max(parts, self.staged_quads)
+        return max(parts, self.plane * self.sums * (self.items_k > 1), self.staged_quads)
 
     def fits(self, target: Target) -> bool:
         room = target.local_bytes // QUAD_BYTES

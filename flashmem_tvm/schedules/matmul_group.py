@@ -43,10 +43,7 @@ class Group:
         self.item_k = code.index("item_k", self.item // tiling.plane)
         for at in range(tiling.sums):
             code.set(self.sums, at, self._as_sum(tirx.Broadcast(_ZERO, LANES)))
-        if tiling.staged:
-            self._sum_staged()
-        else:
-            self._sum_direct()
+        self._sum()
         if str(self.sums.dtype) != QUAD:
             halves, self.sums = self.sums, code.private(tiling.sums)
             for at in range(tiling.sums):
@@ -55,6 +52,12 @@ class Group:
             self._finish_split()
         else:
             self._finish_own()
+
+    def _sum(self) -> None:
+        if self.tiling.staged:
+            self._sum_staged()
+        else:
+            self._sum_direct()
 
     def _row(self, within: ir.Expr) -> ir.Expr:
         return self.code.clamped("m", self.first_row + within, self.code.kernel.m.size)
@@ -68,7 +71,7 @@ class Group:
     ) -> tuple[list[ir.Expr], list[ir.Expr]]:
         """The rows and quads that an item loads, with their share of the addressing done."""
         kernel, product = self.code.kernel, self.reduction.value
-        rows, quads = list(map(self._row, rows)), list(map(self._quad, quads))
+        rows, quads = list(rows), list(map(self._quad, quads))
         for m in rows:
             self.code.prepare([product.a], {kernel.b.var: self.b, kernel.m.var: m})
         for quad, lane in itertools.product(quads, range(LANES)):
@@ -76,6 +79,18 @@ class Group:
                 [product.b], {kernel.b.var: self.b, kernel.n.var: quad * LANES + lane}
             )
         return rows, quads
+
+    def _own_row(self, number: ir.Expr | int, item_m: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        """One of an item's rows, and whether the item is to store it."""
+        row = number * self.tiling.items_m + item_m
+        return self._row(row), self.first_row + row < as_index(self.code.kernel.m.size)
+
+    def _own_places(self) -> tuple[list[ir.Expr], list[ir.Expr]]:
+        tiling = self.tiling
+        return self._operand_places(
+            (self._own_row(at, self.item_m)[0] for at in range(tiling.rows)),
+            (at * tiling.items_n + self.item_n for at in range(tiling.quads)),
+        )
 
     def _masked(self, term: ir.Expr, k_quad: ir.Expr, step: int) -> ir.Expr:
         """0 beyond the end of the reduction. Both factors need it: either may be NaN there."""
@@ -121,10 +136,7 @@ class Group:
 
     def _sum_direct(self) -> None:
         code, tiling = self.code, self.tiling
-        rows, quads = self._operand_places(
-            (at * tiling.items_m + self.item_m for at in range(tiling.rows)),
-            (at * tiling.items_n + self.item_n for at in range(tiling.quads)),
-        )
+        rows, quads = self._own_places()
 
         def operands(k_quad: ir.Expr, mask: bool) -> tuple[list[ir.Expr], list[list[ir.Expr]]]:
             lefts = [self._left(m, k_quad, mask) for m in rows]
@@ -157,7 +169,7 @@ class Group:
             for count in (lefts, rights)
         )
         rows, quads = self._operand_places(
-            (job // tiling.round_quads for job in left_jobs),
+            (self._row(job // tiling.round_quads) for job in left_jobs),
             (job % tiling.group_quads for job in right_jobs),
         )
         is_fixed = not isinstance(self.reduction.k.size, Size)
@@ -291,16 +303,16 @@ class Group:
     def _store(self, total: ir.Expr, at: ir.Expr, item_m: ir.Expr, item_n: ir.Expr) -> None:
         """Finish sum number `at` of the item at (item_m, item_n)."""
         kernel, tiling = self.code.kernel, self.tiling
-        row = at // tiling.quads * tiling.items_m + item_m
+        m, has_row = self._own_row(at // tiling.quads, item_m)
         quad = at % tiling.quads * tiling.items_n + item_n
-        place, n_quad = {kernel.b.var: self.b, kernel.m.var: self._row(row)}, self._quad(quad)
+        place, n_quad = {kernel.b.var: self.b, kernel.m.var: m}, self._quad(quad)
         elements = [
             place
             | {kernel.n.var: n_quad * LANES + lane, self.reduction.result: lane_of(total, lane)}
             for lane in range(LANES)
         ]
         inside = tirx.all(
-            self.first_row + row < as_index(kernel.m.size),
+            has_row,
             self.first_quad + quad < as_index(ceil_div(kernel.n.size, LANES)),
         )
         if isinstance(kernel.b.size, Size):

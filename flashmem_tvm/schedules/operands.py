@@ -1,7 +1,8 @@
 """Decoding: an operand's elements, as arithmetic on the buffers that store it.
 
 An image of codes is read as floats, and a phone may flush or normalise a float whose bits are
-reinterpreted. So codes are taken apart by value, and bfloat16 lies in an image of integers.
+reinterpreted. So codes are taken apart by value, unless they lie in an image of integers, as
+bfloat16 does.
 """
 
 from collections.abc import Sequence
@@ -42,6 +43,10 @@ def stored(kernel: Kernel, operand: Operand, at: Sequence[ir.Expr]) -> ir.Expr:
             buffer, [row // LANES * (columns // LANES) + n // LANES, row % LANES, n % LANES]
         )
 
+    if str(buffer.dtype) == "uint32" and operand.codes is not None:
+        return cast(
+            read(row // 8) >> cast(k % 8 * 4, "uint32") & tirx.const(15, "uint32"), "float32"
+        )
     if str(buffer.dtype) == "uint32":
         pair, half = read(row // 2), tirx.const(16, "uint32")
         value = tirx.Select(k % 2 < 1, pair << half, pair & tirx.const(0xFFFF0000, "uint32"))

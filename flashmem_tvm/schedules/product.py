@@ -78,8 +78,9 @@ class Staging:
 
 
 def choose_tiling(kernel: declared.Product, target: Target) -> Tiling:
-    if not target.fast_local_memory:
-        return Tiling(8, 8, 4, 8 if target.register_quads >= 8 else 4, unroll=1)
+    if target.is_phone:  # A large group could get wide waves for halves, and so fewer.
+        side = 8 if target.capabilities.half_arithmetic else 16
+        return Tiling(side, side, 4, 4, unroll=1)
     if kernel.rows >= 32 * target.cores:
         return Tiling(8, 16, 8, 8, unroll=2)
     if kernel.columns >= 2 * kernel.rows >= 16 * target.cores:
@@ -124,12 +125,13 @@ class Product(Recipe[declared.Product]):
     def group_size(self) -> int:
         return self.tiling.down * self.tiling.across * self.tiling.teams
 
-    def staging(self, w: Writer) -> Staging:
+    def staging(self, w: Writer) -> Staging | None:
         tokens, weights = (w.local(n * QUADS, self.staged_type) for n in (self.tokens, self.rows))
         needs_room = self.staged_type != QUAD and self.tiling.teams > 1
         return Staging(tokens, weights, w.local(w.group_size, QUAD) if needs_room else weights)
 
-    def write_band(self, w: Writer, staging: Staging, band: Band) -> None:
+    def write_band(self, w: Writer, staging: Staging | None, band: Band) -> None:
+        assert staging is not None
         kernel, t = self.kernel, self.tiling
         items, quads = t.down * t.across, QUADS // t.teams
         matrix = EncodedRows(w, band.matrix, kernel.encoding, kernel.columns)

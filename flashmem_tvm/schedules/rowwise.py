@@ -1,6 +1,9 @@
 """The small kernels of a decoder, which work on each token's row by itself."""
 
-from tvm import tirx
+import functools
+import math
+
+from tvm import ir, tirx
 
 from flashmem_tvm.ir import declared
 from flashmem_tvm.ir.encodings import BLOCK
@@ -15,14 +18,19 @@ from flashmem_tvm.schedules.rule import power_of_two_above
 from flashmem_tvm.schedules.writer import (
     Index,
     Writer,
+    bits_as,
     div,
     dot,
+    integer,
     lanes,
+    least,
     mod,
+    most,
     real,
     spread,
     total,
     vector,
+    word,
 )
 
 _ITEMS = 64
@@ -69,6 +77,52 @@ class Unpack(Elementwise[declared.Unpack]):
                 y.store(y.row(token, LANES) + quad, value * spread(kernel.scale))
 
 
+class Quantise(Elementwise[declared.Quantise]):
+    name = "quantise"
+
+    @property
+    def per_token(self) -> int:
+        return ceil_div(self.kernel.columns, BLOCK)
+
+    def write_piece(self, w: Writer, token: Index, piece: Index) -> None:
+        x, y, quads = w.memory("x"), w.memory("y", "uint32"), self.kernel.columns // LANES
+        start = w.let(x.row(token, LANES), "start")
+
+        def quad_of(number: Index) -> ir.Expr:
+            at = w.let(piece * QUADS + number)
+            if quads % QUADS == 0:
+                return x.load(start + at, LANES)
+            return w.let(
+                tirx.Select(at < quads, x.load(start + least(at, quads - 1), LANES), spread(0))
+            )
+
+        # As integers, the sizes of floats keep their order, and NaN is the largest.
+        peak = w.private(1, integer(0))
+        with w.loop(QUADS, unroll=2) as number:
+            sizes = (bits_as("int32", each) & 0x7FFFFFFF for each in lanes(quad_of(number)))
+            peak[0] = functools.reduce(most, sizes, peak[0])
+        scale = w.let(bits_as("float32", peak[0]) * real(1 / 127), "scale")
+        factor = w.let(tirx.Select(scale > real(1e-37), real(1) / scale, real(0)), "factor")
+        first, sums = w.let(y.row(token, LANES) + piece * (declared.QUANTISED_WORDS // LANES)), []
+        for half in range(2):
+            codes = [
+                w.let(tirx.nearbyint(each * factor).astype("int32"), "code")
+                for number in range(LANES)
+                for each in lanes(quad_of(half * LANES + number))
+            ]
+            words = [
+                bits_as("uint32", code & 0xFF) << word(at % LANES * 8)
+                for at, code in enumerate(codes)
+            ]
+            y.store(
+                first + half, vector([total(words[at : at + LANES]) for at in range(0, 16, LANES)])
+            )
+            sums.append(w.let(total(codes).astype("float32") * scale, "sum"))
+        y.store(
+            first + 2, vector([bits_as("uint32", each) for each in (scale, *sums, total(sums))])
+        )
+
+
 class Map(Elementwise[declared.Map]):
     name = "map"
 
@@ -93,8 +147,34 @@ class Angles(Elementwise[declared.Angles]):
         pairs = self.kernel.pairs
         frequency = w.memory("frequencies").load(w.size("is_long") * pairs + piece)
         angle = w.let((w.size("start") + token).astype("float32") * frequency, "angle")
-        for name, function in (("cos", tirx.cos), ("sin", tirx.sin)):
-            w.memory(name).store(token * pairs + piece, function(angle) * real(self.kernel.scale))
+        values = _turned(w, angle) if self.target.is_phone else (tirx.cos(angle), tirx.sin(angle))
+        for name, value in zip(("cos", "sin"), values, strict=True):
+            w.memory(name).store(token * pairs + piece, value * real(self.kernel.scale))
+
+
+def _turned(w: Writer, angle: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+    """The cosine and the sine, without the library's, which Mesa's phone compilers cannot link.
+
+    Pieces of a quarter turn have so few bits that their multiples are exact up to 200,000 radians.
+    Beyond that the error is like the angle's own rounding.
+    """
+    quarters, left = w.let(tirx.nearbyint(angle * real(2 / math.pi)), "quarters"), math.pi / 2
+    for scale in (2**6, 2**13, 2**20, 2**50):
+        left -= (piece := math.floor(left * scale) / scale)
+        angle = w.let(angle - quarters * real(piece), "rest")
+    square, turn = w.let(angle * angle), w.let(quarters.astype("int32"))
+
+    def series(first: int) -> ir.Expr:
+        terms = (real((-1) ** n / math.factorial(2 * n + first)) for n in reversed(range(6)))
+        return w.let(functools.reduce(lambda rest, term: term + rest * square, terms))
+
+    cos, sin = series(0), w.let(series(1) * angle)
+
+    def sine(turn: ir.Expr) -> ir.Expr:
+        value = w.let(tirx.Select(tirx.EQ(turn & 1, 0), sin, cos))
+        return tirx.Select(tirx.EQ(turn & 2, 0), value, -value)
+
+    return sine(turn + 1), sine(turn)
 
 
 class Normalise(Recipe[declared.Normalise]):

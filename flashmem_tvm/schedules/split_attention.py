@@ -34,6 +34,8 @@ from flashmem_tvm.schedules.writer import (
 _STRIDE = SPLIT_POSITIONS + 1  # of one query's scores, so that queries use different banks
 _SIDE = 8  # work items that first share the search for a query's largest score
 _UNROLL = 16
+# Adreno would run a larger group in fewer and wider waves.
+_PHONE_ITEMS = 128
 
 
 def _seen(sizes_given: Sizes, span: int) -> Extent:
@@ -48,7 +50,10 @@ class SplitAttention(Recipe[declared.SplitAttention]):
 
     def __init__(self, kernel: declared.SplitAttention, target: Target) -> None:
         super().__init__(kernel, target)
-        room_bytes = target.local_bytes - 4 * (LANES + 1) * target.max_group_size
+        self.most_items = (
+            min(target.max_group_size, _PHONE_ITEMS) if target.is_phone else target.max_group_size
+        )
+        room_bytes = target.local_room(self.most_items) - 4 * (LANES + 1) * self.most_items
         extra = 4 * (2 * _STRIDE + _SIDE + 1)
         self.queries = bundle_size(kernel.attention.cache, kernel.heads, room_bytes, extra)
         self.bundles = kernel.heads.query_heads // self.queries
@@ -67,7 +72,7 @@ class SplitAttention(Recipe[declared.SplitAttention]):
 
     def write(self, w: Writer) -> None:
         kernel, cache, queries = self.kernel, self.kernel.attention.cache, self.queries
-        with w.launch(min(queries * SPLIT_POSITIONS, self.target.max_group_size)) as (group, _):
+        with w.launch(min(queries * SPLIT_POSITIONS, self.most_items)) as (group, _):
             split, bundle = w.let(div(group, self.bundles)), w.let(mod(group, self.bundles))
             last, rows = w.size("start"), CacheRows(w, cache)
             first = w.let(

@@ -4,6 +4,7 @@ Only a few neighbours in a team are neighbours in the group. The others are on o
 read the same activations, and those come from the cache at once.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -40,6 +41,8 @@ from flashmem_tvm.schedules.writer import (
 
 # Room for the partial sums, beside a normalised token.
 _SUMS_BYTES = 6 << 10
+# With more rows than a large GPU's, smaller teams would not fit their sums in that room.
+_LEAST_PHONE_TEAM = 8
 # A staged block takes one quad more than it has, so that neighbours use different banks.
 _STAGED_QUADS = QUADS + 1
 # A core of a large GPU reads this much from its cache in about the time of a launch.
@@ -74,20 +77,34 @@ def can_prepare(kernel: declared.VectorProduct, target: Target) -> bool:
         read_bytes = ceil_div(kernel.join.span, declared.SPLIT_POSITIONS) * columns * 4
         if not target.fast_local_memory or read_bytes > _MOST_JOINED_BYTES:
             return False
-    return ceil_div(columns, BLOCK) * _STAGED_QUADS * LANES * 4 + _SUMS_BYTES <= target.local_bytes
+    return _can_stage(kernel.product, target)
+
+
+def _can_stage(product: declared.Product, target: Target) -> bool:
+    # Floats take so few registers that Adreno runs them in wide waves, as it would half the items.
+    room_bytes = target.local_room(target.max_group_size // (1 + (product.encoding.bits > 8)))
+    token_bytes = ceil_div(product.columns, BLOCK) * _STAGED_QUADS * LANES * 4
+    return target.stages and token_bytes + _SUMS_BYTES <= room_bytes
 
 
 def choose_tiling(kernel: declared.VectorProduct, target: Target) -> Tiling:
     product = kernel.product
     blocks, items = ceil_div(product.columns, BLOCK), target.max_group_size
     rows = 2 if product.encoding.bits <= 8 else 1
+    if target.is_phone:  # Its rows share the loads of the token, and each has its texels at once.
+        rows = 1 << max(target.register_quads // len(product.encoding.fields), 1).bit_length() - 1
+        rows = rows if _can_stage(product, target) else min(rows, 2)
+        blocks = ceil_div(blocks, 1 + (blocks % 2 == 0 and product.encoding.bits <= 8))
     # The smallest team that still fills the device, with no more rounds than that needs.
     wanted = min(ceil_div(2 * target.busy_items * rows, product.rows), blocks, items // 4)
+    wanted = max(wanted, min(blocks, _LEAST_PHONE_TEAM)) if target.is_phone else wanted
     steps = ceil_div(blocks, wanted)
     across = 4 if blocks % 4 == 0 else 2
     team = ceil_div(ceil_div(blocks, steps), across) * across
     teams = 1 << (items // team).bit_length() - 1
-    return Tiling(team, across, teams, rows, 2 if steps % 2 == 0 and rows > 1 else 1)
+    return Tiling(
+        team, across, teams, rows, 2 if steps % 2 == 0 and rows > 1 and not target.is_phone else 1
+    )
 
 
 class VectorProduct(Recipe[declared.VectorProduct]):
@@ -119,16 +136,56 @@ class VectorProduct(Recipe[declared.VectorProduct]):
         return self.tiling.team * self.tiling.teams
 
     def write_group(self, w: Writer, task: Task) -> None:
-        product, t, item = self.kernel.product, self.tiling, w.item
-        matrix = EncodedRows(w, task.matrix, product.encoding, product.columns)
-        rounds = ceil_div(matrix.blocks, t.team * t.depth)
-        is_even = matrix.blocks % (t.team * t.depth) == 0
+        t, item = self.tiling, w.item
         slot = w.let(mod(div(item, t.across), t.teams), "slot")
         member = w.let(div(item, t.across * t.teams) * t.across + mod(item, t.across), "member")
         first = w.let(task.group * (t.teams * t.rows), "first")
         places = [w.let(slot * t.rows + number) for number in range(t.rows)]
         rows = [w.let(least(first + place, w.size("rows") - 1), "row") for place in places]
         sums = w.private(t.rows, real(0))
+        add_up = self._add_in_pairs if self.target.is_phone else self._add_up
+        squares = add_up(w, task, member, rows, sums)
+        places = [place * (t.team | 1) + member for place in places]
+        self._store(w, task, first, places, sums, squares)
+
+    def _add_in_pairs(
+        self, w: Writer, task: Task, member: ir.Expr, rows: list[ir.Expr], sums: Array
+    ) -> Array | None:
+        """An item takes two blocks in a row where they share scales, and fetches those once."""
+        product, team = self.kernel.product, self.tiling.team
+        quad_of, squares = self._token(w, task.x_row)
+        for memory, skipped in task.matrix.one_by_one():
+            matrix = EncodedRows(w, memory, product.encoding, product.columns, skipped)
+            shared = matrix.paired_fields
+            span, others = 2 if shared else 1, product.encoding.fields[: -len(shared) or None]
+            with w.loop(ceil_div(matrix.blocks, team * span), unroll=1) as step:
+                first = w.let((step * team + member) * span, "block")
+                with w.when(matrix.blocks % (team * span) == 0 or first < matrix.blocks):
+                    words: list[list[ir.Expr]] = [[]] * len(rows)
+                    if shared:
+                        words = [
+                            [
+                                matrix.words_of(*pair, first)[0]
+                                for pair in zip(shared, texels, strict=True)
+                            ]
+                            for texels in matrix.fetch_all([(row, first) for row in rows], shared)
+                        ]
+                    with w.loop(span, unroll=1) as number:
+                        block = w.let(first + number, "block")
+                        own = matrix.fetch_all([(row, block) for row in rows], others)
+                        blocks = [
+                            Block(matrix, a + b, block) for a, b in zip(own, words, strict=True)
+                        ]
+                        _add_together(w, sums, blocks, functools.partial(quad_of, block))
+        return squares
+
+    def _add_up(
+        self, w: Writer, task: Task, member: ir.Expr, rows: list[ir.Expr], sums: Array
+    ) -> Array | None:
+        product, t = self.kernel.product, self.tiling
+        matrix = EncodedRows(w, task.matrix, product.encoding, product.columns)
+        rounds = ceil_div(matrix.blocks, t.team * t.depth)
+        is_even = matrix.blocks % (t.team * t.depth) == 0
 
         def fetch(step: ir.Expr) -> list[tuple[ir.Expr, list[list[ir.Expr]]]]:
             blocks = [w.let((step * t.depth + n) * t.team + member) for n in range(t.depth)]
@@ -145,8 +202,7 @@ class VectorProduct(Recipe[declared.VectorProduct]):
                     xs = [quad_of(block, quad) for quad in range(QUADS)]
                     for number, each in enumerate(texels):
                         sums[number] = _added(w, sums[number], Block(matrix, each, block), xs)
-        places = [place * (t.team | 1) + member for place in places]
-        self._store(w, task, first, places, sums, squares)
+        return squares
 
     def _token(
         self, w: Writer, row: Index
@@ -166,13 +222,19 @@ class VectorProduct(Recipe[declared.VectorProduct]):
         def staged_quad(block: ir.Expr, quad: int) -> ir.Expr:
             return staged[block * _STAGED_QUADS + quad]
 
-        if self.kernel.epsilon is None and self.kernel.join is None:
+        # A phone would ask for a whole block of the token at once, and has no registers for that.
+        is_staged = self.target.is_phone and _can_stage(self.kernel.product, self.target)
+        if self.kernel.epsilon is None and self.kernel.join is None and not is_staged:
             return lambda block, quad: given(block * QUADS + quad), None
         blocks = ceil_div(quads, QUADS)
         staged = w.local(blocks * _STAGED_QUADS, QUAD)
-        if join := self.kernel.join:
+        if self.kernel.epsilon is None:
             with w.shared_loop(blocks * QUADS, unroll=1) as at:
-                staged[at + div(at, QUADS)] = padded(at, lambda inside: _joined(w, join, inside))
+                staged[at + div(at, QUADS)] = (
+                    padded(at, functools.partial(_joined, w, join))
+                    if (join := self.kernel.join)
+                    else given(at)
+                )
             w.barrier()
             return staged_quad, None
         squares, own = w.local(w.group_size), w.private(1, real(0))
@@ -240,3 +302,19 @@ def _added(w: Writer, found: ir.Expr, block: Block, xs: list[ir.Expr]) -> ir.Exp
         if part.offset is not None:
             found += total(lanes(w.let(total(xs[quad] for quad in part.quads)))) * part.offset
     return found
+
+
+def _add_together(
+    w: Writer, sums: Array, blocks: list[Block], quad_of: Callable[[int], ir.Expr]
+) -> None:
+    """A quad of the token at a time for all the rows, since a phone cannot hold a block of it."""
+    for parts in zip(*(each.parts for each in blocks), strict=True):
+        inner: list[list[ir.Expr]] = [[] for _ in blocks]
+        own: list[ir.Expr] = []
+        for quad in parts[0].quads:
+            x = quad_of(quad)
+            inner = [[w.let(dot(b.codes(quad), x, *s))] for b, s in zip(blocks, inner, strict=True)]
+            own = own if parts[0].offset is None else [w.let(total([*own, *lanes(x)]))]
+        for number, (part, (found,)) in enumerate(zip(parts, inner, strict=True)):
+            found = sums[number] + (found if part.scale is None else found * part.scale)
+            sums[number] = found if part.offset is None else found + own[0] * part.offset

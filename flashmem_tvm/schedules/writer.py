@@ -13,6 +13,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from flashmem_tvm.codegen.intrinsics import GROUP_SCOPE, ITEM_SCOPE, UNROLL, Intrinsic
+from flashmem_tvm.codegen.targets import TARGETS, Target
 from flashmem_tvm.ir.expr import dtype_of
 from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE
 
@@ -20,6 +21,8 @@ Index: TypeAlias = ir.Expr | int
 QUAD, WORDS = f"float32x{LANES}", f"uint32x{LANES}"
 # A page of integers is this wide, so that one of 32 MiB is 4,096 texels high.
 INTEGER_PAGE_WIDTH_TEXELS = 2 * PAGE_WIDTH_TEXELS
+# What a phone's registers must have to spare for each copy of a loop's body.
+_QUADS_A_COPY = 4
 _MOST_GROUPS = (1 << 31) - 1
 
 
@@ -115,6 +118,10 @@ class Memory:
     def load_texels(self, places: Sequence[Index]) -> list[ir.Expr]:
         return [self.load(at, LANES) for at in places]
 
+    def one_by_one(self) -> Iterator[tuple["Memory", Index]]:
+        """As for lanes."""
+        yield self, 0
+
     def store(self, at: Index, value: ir.Expr) -> None:
         self.is_written = True
         width = int(dtype_of(value).partition("x")[2] or 1)
@@ -145,14 +152,19 @@ class Lanes:
             writer.memory(f"matrix{n}", "uint32", is_texture=is_texture) for n in range(count)
         ]
 
+    def one_by_one(self) -> Iterator[tuple[Memory, Index]]:
+        """Each lane's memory and the texels to skip, in a branch that may hold no barrier."""
+        for number, memory in enumerate(self._memories):
+            with self._writer.when(tirx.EQ(self._lane, number)):
+                yield memory, self._skipped
+
     def load_texels(self, places: Sequence[Index]) -> list[ir.Expr]:
         """An image cannot be held in a variable, so each lane has a branch with all the loads."""
         w, found = self._writer, self._writer.private(len(places), spread(word(0)))
         places = [w.let(integer(at) + self._skipped) for at in places]
-        for number, memory in enumerate(self._memories):
-            with w.when(tirx.EQ(self._lane, number)):
-                for at, texel in enumerate(memory.load_texels(places)):
-                    found[at] = texel
+        for memory, _ in self.one_by_one():
+            for at, texel in enumerate(memory.load_texels(places)):
+                found[at] = texel
         return [found[at] for at in range(len(places))]
 
 
@@ -179,8 +191,10 @@ class Writer:
     The operands named in `together` lie in one buffer, and those of one type share a pointer.
     """
 
-    def __init__(self, together: frozenset[str] = frozenset()) -> None:
-        self._together = together
+    def __init__(
+        self, together: frozenset[str] = frozenset(), target: Target = TARGETS["gpu"]
+    ) -> None:
+        self._together, self.target = together, target
         self._pointers: dict[str, ir.Var] = {}
         self.memories: dict[str, Memory] = {}
         self.sizes: dict[str, ir.Var] = {}
@@ -209,10 +223,12 @@ class Writer:
 
     @contextlib.contextmanager
     def loop(self, count: Index, unroll: int | None = None) -> Iterator[ir.Expr]:
-        """`unroll` is how many copies of the body the driver should make."""
+        """`unroll` is how many copies of the body the driver should make, if registers allow."""
         if isinstance(count, int) and count == 1:
             yield integer(0)
             return
+        if unroll is not None and self.target.is_phone:
+            unroll = min(unroll, self.target.register_quads // _QUADS_A_COPY)
         notes = {} if unroll is None else {UNROLL: unroll}
         with T.serial(integer(count), annotations=notes) as step:
             yield IRBuilder.name("step", step)

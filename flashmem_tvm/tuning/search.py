@@ -35,7 +35,9 @@ class Search:
         self.rule = rule
         self._settings, self._cost_model = rule.settings(), cost_model.model
         self._numbers = {_key(each): number for number, each in enumerate(self._settings)}
-        self._tried = {self._numbers[_key(t.setting)] for t in earlier if rule.accepts(t.setting)}
+        # Records may hold settings that still fit, and that the search no longer tries.
+        earlier = [trial for trial in earlier if _key(trial.setting) in self._numbers]
+        self._tried = {self._numbers[_key(trial.setting)] for trial in earlier}
         self._estimates = np.array([rule.estimate(each) for each in self._settings])
         self._estimates /= self._estimates.min()
         prior = self._estimates**-_PRIOR_SHARPNESS
@@ -53,7 +55,7 @@ class Search:
         cost_model.searches[rule.workload()] = self
         self._spaces = self._context.generate_design_space()
         self._trace, self._is_started = self._spaces[0].trace, False
-        self.learn([trial for trial in earlier if rule.accepts(trial.setting)])
+        self.learn(earlier)
 
     @property
     def is_exhausted(self) -> bool:

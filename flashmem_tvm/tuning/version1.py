@@ -4,12 +4,13 @@ They hash TVM's printed text, with each operand's decoding written out as it the
 may follow a change elsewhere.
 """
 
+import functools
 import hashlib
 
 from tvm import ir, tirx
 
 from flashmem_tvm.compiler.options import Options
-from flashmem_tvm.ir.expr import cast, load, loads_in, offset_of, shape_of
+from flashmem_tvm.ir.expr import cast, load, loads_in, new_buffer, offset_of, shape_of
 from flashmem_tvm.ir.graph import Graph
 from flashmem_tvm.ir.kernel import Kernel
 from flashmem_tvm.ir.operands import Operand, Storage
@@ -31,7 +32,13 @@ def workload(rule: Rule) -> str | None:
         (operand,) = kernel.operands
         if operand.codes is not None and operand.codes.bits not in (4, 8):
             return None
-        kernel = kernel.with_loads(operand.elements, lambda at: _element(rule.kernel, operand, at))
+        stored = kernel.inputs[operand.position]
+        if operand.codes is not None and str(stored.dtype) == "uint32":  # They lay in bytes then.
+            shape = (4 * shape_of(stored)[0], *shape_of(stored)[1:])
+            kernel = kernel.with_input(
+                operand.position, new_buffer(stored.name, shape, "uint8", stored.scope())
+            )
+        kernel = kernel.with_loads(operand.elements, functools.partial(_element, kernel, operand))
     expressions = [each.value for each in kernel.reductions] or [kernel.value]
     axes = (*kernel.axes, *(each.k for each in kernel.reductions))
     sizes = "x".join(str(axis.extent) for axis in axes)

@@ -81,9 +81,10 @@ def test_oclgrind_does_notice_a_missing_barrier(tmp_path):
 
 
 @pytest.mark.opencl
-def test_half_arithmetic_is_near_the_answer_and_needs_its_extension(tmp_path):
+@pytest.mark.parametrize("target", ["gpu", "adreno"])
+def test_half_arithmetic_is_near_the_answer_and_needs_its_extension(target, tmp_path):
     (model, inputs), package = dense(2, rows=9, width=70), tmp_path / "m.fmem"
-    flashmem.compile(model, package, arithmetic="fp16", target="adreno")
+    flashmem.compile(model, package, arithmetic="fp16", target=target)
     program = read_program(package)
     source = program.prelude + "".join(kernel.source for kernel in program.kernels)
     syntax = ["clang", "-xcl", "-cl-std=CL1.2", "-target", "spir64", "-fsyntax-only", "-"]
@@ -96,8 +97,9 @@ def test_half_arithmetic_is_near_the_answer_and_needs_its_extension(tmp_path):
             stand_in = "typedef _Float16 h4 __attribute__((ext_vector_type(4)));\n"
             stand_in += "#define to_h4(x) __builtin_convertvector(x, h4)\n"
             stand_in += "#define to_f4(x) __builtin_convertvector(x, float4)\n"
+            stand_in += "#define read_imageh(image, at) to_h4(read_imagef(image, at))\n"
             names = {"convert_half4": "to_h4", "convert_float4": "to_f4", "half4": "h4"}
-            names["(half)"] = "(_Float16)"
+            names |= {"(half)": "(_Float16)", " half ": " _Float16 "}
             for old, new in names.items():
                 edit_sources(package, lambda text, old=old, new=new: text.replace(old, new))
             edit_sources(package, str, lambda text: stand_in + text.partition("\n")[2])

@@ -64,6 +64,9 @@ class Buffer:
             words = [word for each in loaded for word in each.lanes()]
         if is_long(dtype):
             return Value(module, dtype, tuple(each.id for each in words))
+        if element_of(dtype) == "float16":
+            pairs = (word.apply(Op.BITCAST, element="float16x2") for word in words)
+            return vector([half for pair in pairs for half in pair.lanes()][:lanes])
         if self._element == "float16":
             return vector([half for word in words for half in halves(word).lanes()][:lanes])
         shifted = (word >> shift for word in words for shift in range(0, min(bits, 32), self._bits))
@@ -131,10 +134,14 @@ class Image:
         self._letter, self._kind, self._variable = "-", 0, 0
 
     def read(self, x: Value, y: Value, dtype: str) -> Value:
-        module, image = self._module, self._opened("t", element_of(dtype), _SAMPLED)
-        at, kind = vector([x, y]).id, module.type_of(dtype)
-        texel = module.pure(Op.IMAGE_FETCH, kind, image, at, _LEVEL, module.word(0))
-        return Value(module, dtype, (texel,))
+        wide = dtype.replace("float16", "float32")
+        module, image = self._module, self._opened("t", element_of(wide), _SAMPLED)
+        at, kind = vector([x, y]).id, module.type_of(wide)
+        fetch = module.fresh if wide != dtype else module.pure
+        texel = fetch(Op.IMAGE_FETCH, kind, image, at, _LEVEL, module.word(0))
+        if wide != dtype:  # This is how SPIR-V lets a driver fetch halves.
+            module.decorate(texel, Decoration.RELAXED_PRECISION)
+        return Value(module, wide, (texel,)).cast(element_of(dtype))
 
     def write(self, x: Value, y: Value, texel: Value) -> None:
         self._module.capabilities.add(Capability.WRITE_WITHOUT_FORMAT)

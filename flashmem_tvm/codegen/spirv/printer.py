@@ -53,6 +53,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     **{tirx.EQ: lambda a, b: a.equals(b), tirx.NE: lambda a, b: a.differs(b)},
     **{tirx.Min: lambda a, b: a.least(b), tirx.Max: lambda a, b: a.most(b)},
 }
+_PACKED_BYTES = 0
 _ARITHMETIC = frozenset((tirx.Add, tirx.Sub, tirx.Mul, tirx.Div))
 _LOGIC = frozenset((tirx.And, tirx.Or, tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor))
 
@@ -278,6 +279,11 @@ class _Printer:
                     zip(lefts, rest[1:], strict=True),
                     self._value(first),
                 )
+            case Intrinsic.ADD_BYTE_PRODUCTS:
+                found = module.pure(
+                    Op.S_DOT, module.type_of(dtype), rest[0].id, rest[1].id, _PACKED_BYTES
+                )
+                return self._value(first) + Value(module, dtype, (found,))
             case Intrinsic.HIGH_PRODUCT:
                 return self._value(first).high_product(rest[0])
             case Intrinsic.HALVES:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from flashmem_tvm.frontends.language.description import Linear, Norm
 from flashmem_tvm.frontends.language.stock import Merged, Stock, padded
 from flashmem_tvm.ir import declared
 from flashmem_tvm.ir.declared import Activation, CacheType
-from flashmem_tvm.ir.encodings import Source
+from flashmem_tvm.ir.encodings import BLOCK, Scaling, Source
+from flashmem_tvm.ir.expr import ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.listing import Call, Operand, Port, Room, RowLookup, Rows
 from flashmem_tvm.ir.operands import Storage
@@ -31,6 +32,7 @@ class Choices:
     cache: CacheType
     storage: Storage
     can_prepare: Callable[[declared.VectorProduct], bool]
+    quantises: bool = False  # the activations of many tokens, for a matrix of codes
 
 
 class Net:
@@ -43,6 +45,7 @@ class Net:
         self.stock, self.choices, self.start, self.tokens = stock, choices, start, tokens
         self.calls: list[Call] = []
         self.lookups: list[RowLookup] = []
+        self._quantised: dict[Rows, Rows] = {}
         # How a product could make these rows by itself: its fields, and its operands.
         self._origins: dict[Rows, tuple[dict[str, Any], dict[str, Operand]]] = {}
 
@@ -176,11 +179,21 @@ class Net:
     ) -> tuple[declared.Product | declared.VectorProduct, dict[str, Operand]]:
         """The kernel for this many tokens, and the operands from which it makes `x` itself."""
         if not self.is_single:
-            return product, {}
+            if not self.choices.quantises or product.encoding.scaling is Scaling.NONE:
+                return product, {}
+            return replace(product, is_quantised=True), {"x": self._in_8_bits(x, product.columns)}
         fields, sources = self._origins.get(x, ({}, {}))
         if self.choices.can_prepare(kernel := declared.VectorProduct(product, **fields)):
             return kernel, sources
         return declared.VectorProduct(product), {}
+
+    def _in_8_bits(self, x: Rows, columns: int) -> Rows:
+        if x not in self._quantised:
+            per_token = x.room.size_bytes // (bound(self.tokens) * x.stride * FLOAT_BYTES)
+            y = self.rows(ceil_div(columns, BLOCK) * declared.QUANTISED_WORDS, per_token)
+            self.call(declared.Quantise(columns), {"x": x, "y": y}, tokens=self.tokens * per_token)
+            self._quantised[x] = y
+        return self._quantised[x]
 
 
 def multiplied(a: ir.Expr, b: ir.Expr) -> ir.Expr:

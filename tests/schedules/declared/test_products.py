@@ -1,5 +1,6 @@
 """Products and lookups over encoded rows, against the gguf library's values and numpy."""
 
+import dataclasses
 import math
 
 import gguf
@@ -7,9 +8,16 @@ import numpy as np
 import pytest
 
 from flashmem_tvm import encodings
-from flashmem_tvm.codegen.targets import TARGETS
+from flashmem_tvm.codegen.targets import TARGETS, Capabilities
 from flashmem_tvm.encodings import Precision, encode
-from flashmem_tvm.ir.declared import Activation, Product, Unpack, VectorProduct
+from flashmem_tvm.ir.declared import (
+    QUANTISED_WORDS,
+    Activation,
+    Product,
+    Quantise,
+    Unpack,
+    VectorProduct,
+)
 from flashmem_tvm.ir.encodings import ENCODINGS, NEST
 from flashmem_tvm.ir.operands import Storage
 from flashmem_tvm.tools.check import evaluation
@@ -56,6 +64,15 @@ def odd_columns(kind):
     )
 
 
+def quantised(x, target):
+    """What the kernel makes of `x`, and what numpy does."""
+    blocks = x.reshape(len(x), -1, 32)
+    words = np.zeros((len(x), blocks.shape[1] * QUANTISED_WORDS), np.uint32)
+    launch(Quantise(x.shape[1]), target, {"x": with_gaps(x), "y": words}, tokens=len(x))
+    scales = np.abs(blocks).max(2, keepdims=True) * np.float32(1 / 127)
+    return words, (np.rint(blocks * (1 / scales)) * scales).reshape(x.shape)
+
+
 def check(kernel, target, tokens=1):
     is_vector = isinstance(kernel, VectorProduct)
     product = kernel.product if is_vector else kernel
@@ -66,6 +83,8 @@ def check(kernel, target, tokens=1):
     y = with_gaps(blank(tokens, first + width))
     operands = {"x": with_gaps(x), "matrix": stored, "y": y, "gain": gain, "bias": bias}
     sizes = {"tokens": tokens, "first": FIRST, "rows": product.rows}
+    if product.is_quantised:
+        operands["x"], x = quantised(x, target)
     launch(kernel, target, operands | {"residual": with_gaps(residual)}, **sizes)
 
     if is_vector and kernel.epsilon is not None:
@@ -99,6 +118,27 @@ def test_one_token_is_multiplied_by_every_type(kind, target, storage):
 @pytest.mark.parametrize("kind", ENCODINGS)
 def test_many_tokens_are_multiplied_by_every_type(kind, target, storage):
     check(Product(ENCODINGS[kind], storage, odd_columns(kind), 12), target, 3)
+
+
+def with_dot_products(name):
+    return dataclasses.replace(TARGETS[name], capabilities=Capabilities(integer_dot_products=True))
+
+
+@pytest.mark.parametrize("kind", [each for each in ENCODINGS if each not in FLOATS])
+def test_8_bit_tokens_are_multiplied_by_every_type_of_codes(kind):
+    product = Product(ENCODINGS[kind], Storage.TEXTURE, odd_columns(kind), 44, is_quantised=True)
+    check(product, with_dot_products("mali" if "_K" in kind else "adreno"), 35)
+
+
+def test_8_bits_keep_a_block_of_zeros_and_pass_on_one_that_is_not_finite():
+    x = normal(4, 36)
+    x[0], x[1, 3], x[2, 35] = 0, np.nan, np.inf
+    words = np.zeros((4, 2 * QUANTISED_WORDS), np.uint32)
+    launch(Quantise(36), with_dot_products("mali"), {"x": with_gaps(x), "y": words}, tokens=4)
+    scales = words.view(np.float32)[:, 8::QUANTISED_WORDS]
+    assert not words[0].any()
+    assert np.isfinite(scales).tolist() == [[1, 1], [0, 1], [1, 0], [1, 1]]
+    assert not words[3, QUANTISED_WORDS + 1 : QUANTISED_WORDS + 8].any()
 
 
 @each_target

@@ -5,6 +5,7 @@ import operator
 import numpy as np
 import pytest
 
+from flashmem_tvm.codegen.targets import TARGETS
 from flashmem_tvm.frontends.language.description import Norm
 from flashmem_tvm.ir.declared import Angles, Map, MoveRows, Normalise
 from flashmem_tvm.tools.check import evaluation
@@ -45,10 +46,11 @@ def test_a_map_takes_rows_of_any_stride():
 
 
 @pytest.mark.parametrize(("start", "is_long"), [(0, 0), (130_000, 1)])
-def test_angles_are_those_of_float32_positions(start, is_long):
+@pytest.mark.parametrize("target", [GPU, TARGETS["mali"]], ids=["gpu", "mali"])
+def test_angles_are_those_of_float32_positions(start, is_long, target):
     frequencies, (cos, sin) = np.exp(-abs(3 * normal(2, 7))), blank(2, 11, 7)
     operands = {"frequencies": frequencies, "cos": cos, "sin": sin}
-    launch(Angles(7, 1.25), GPU, operands, start=start, tokens=11, is_long=is_long)
+    launch(Angles(7, 1.25), target, operands, start=start, tokens=11, is_long=is_long)
     angles = np.arange(start, start + 11, dtype=np.float32)[:, None] * frequencies[is_long]
     assert_close(cos + 1j * sin, 1.25 * np.exp(1j * np.float64(angles)))
 

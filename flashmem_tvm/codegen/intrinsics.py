@@ -20,6 +20,7 @@ class Intrinsic(Enum):
     LOAD = "load"  # (pointer, at)
     STORE = "store"  # (pointer, at, value)
     READ_TEXEL = "read_texel"  # (texture, x, y), within the texture, as four floats or uint32
+    READ_VIEW = "read_view"  # (view, x): as four floats
     WRITE_TEXEL = "write_texel"  # (texture, x, y, value)
     VECTOR = "vector"  # (each lane)
     ADD_PRODUCTS = "add_products"  # (sum, v, a, b, c, d): sum + v[0] * a + ... + v[3] * d

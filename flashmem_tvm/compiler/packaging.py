@@ -1,5 +1,6 @@
 """The last stage: scheduling lowered graphs, and writing them into one package."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import starmap
@@ -15,7 +16,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.declared import Declared
 from flashmem_tvm.lowering.default_plan import default_plan
 from flashmem_tvm.lowering.entry import PlacedEntry, place_entry
-from flashmem_tvm.lowering.flow import Call
+from flashmem_tvm.lowering.flow import Call, Flow, Storage
 from flashmem_tvm.package import program
 from flashmem_tvm.package.file import Writer
 from flashmem_tvm.package.provenance import Provenance
@@ -24,7 +25,7 @@ from flashmem_tvm.passes.pack_pages import PageLayout, size_bytes
 from flashmem_tvm.passes.read_rows import Table
 from flashmem_tvm.schedules import Scheduled, rule_for, schedule
 from flashmem_tvm.schedules.declared import Written, write_declared
-from flashmem_tvm.schedules.rule import Rule, Setting
+from flashmem_tvm.schedules.rule import Rule, Setting, without_textures
 from flashmem_tvm.support.parallel import in_parallel
 from flashmem_tvm.support.progress import Progress, track
 
@@ -77,9 +78,13 @@ class PackageBuilder:
         scheduled: dict[tvm.ir.GlobalVar, tuple[Scheduled, int]] = {}
         flow = lowered.flow()
         distinct = {c.kernel.function: c.kernel.kernel for c in flow.calls if isinstance(c, Call)}
+        elsewhere = _outside_arena(flow)
         for function in track(list(distinct), "Generating kernels", self._progress):
             rule = rule_for(distinct[function], lowered.options.target)
-            result = schedule(rule, (settings and settings(rule)) or rule.default())
+            setting = (settings and settings(rule)) or rule.default()
+            if elsewhere[function].intersection(rule.viewed(setting)):
+                setting = without_textures(setting)
+            result = schedule(rule, setting)
             number = self._kernels.setdefault(result.code, len(self._kernels))
             scheduled[function] = result, number
 
@@ -169,3 +174,13 @@ class PackageBuilder:
                 self._weight_bytes += size_bytes(table)
             stored.tables.append(self._by_content[key])
         return stored
+
+
+def _outside_arena(flow: Flow) -> dict[tvm.ir.GlobalVar, set[int]]:
+    """For each function, the operands that some launch has in a page or in the state."""
+    found, states = defaultdict(set), set(flow.states)
+    for call in flow.calls:
+        for at, operand in enumerate(call.operands if isinstance(call, Call) else ()):
+            if not isinstance(operand, Storage) or operand in states:
+                found[call.kernel.function].add(at)
+    return found

@@ -28,6 +28,7 @@ from flashmem_tvm.ir.stage import Reducer, Stage, blocks_in, read_block, write_b
 
 LANES = 4  # the channels of a texel, and so the width of every vector access
 TEXTURE_SCOPE = "global.texture-weight"
+VIEW_SCOPE = "global.texture-view"  # of a buffer that is read as one row of texels
 # A multiple of the 64 texels that phones want in a row, and a power of two for cheap addressing.
 PAGE_WIDTH_TEXELS = 256
 _TILE_COUNTS = "flashmem.tile_counts"

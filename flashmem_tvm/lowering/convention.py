@@ -14,7 +14,7 @@ import numpy as np
 from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE
 from flashmem_tvm.ir.sizes import Extent, Size, bound, is_fixed
 from flashmem_tvm.lowering.traits import live_traffic_bytes, traffic_bytes
-from flashmem_tvm.package.program import Argument, ArgumentKind, Launch, Live
+from flashmem_tvm.package.program import Argument, ArgumentKind, Format, Launch, Live
 from flashmem_tvm.schedules import Scheduled
 from flashmem_tvm.schedules.declared import Written
 
@@ -49,8 +49,13 @@ def launch_of(
     for buffer, place in zip((*kernel.inputs, kernel.output), places, strict=True):
         elements = LANES * LANES if buffer.scope() == TEXTURE_SCOPE else LANES
         offsets.append(place.offset_bytes // (elements * np.dtype(str(buffer.dtype)).itemsize))
+    bindings = [Argument(place.memory, place.visit) for place in places]
+    for at in scheduled.viewed:
+        assert places[at].memory is ArgumentKind.ARENA
+        is_half = str(kernel.inputs[at].dtype) == "float16"
+        bindings[at] = Argument(ArgumentKind.VIEW, Format.FLOAT16 if is_half else Format.FLOAT32)
     arguments = (
-        *(Argument(place.memory, place.visit) for place in places),
+        *bindings,
         *(Argument(ArgumentKind.SCALAR, each) for each in (*offsets, *tile)),
         *(Argument(ArgumentKind.TERM, term_for(size)) for size in scheduled.sizes),
     )

@@ -8,6 +8,7 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 from flashmem_tvm.package.program import (
+    ArgumentKind,
     Entry,
     Format,
     Kernel,
@@ -36,6 +37,12 @@ _FEATURES: dict[str, Callable[[Program], bool]] = {
     "state parts": lambda program: len(program.state_parts) > 1,
     "tables in pages": lambda program: any(table.pages for table in program.tables),
     "chosen pages": lambda program: bool(program.sets),
+    "arena views": lambda program: any(
+        argument.kind is ArgumentKind.VIEW
+        for entry in program.entries
+        for launch in entry.launches
+        for argument in launch.arguments
+    ),
     "Vulkan alone": lambda program: any(k.shader and not k.source for k in program.kernels),
 }
 _HALF_PRAGMA = "#pragma OPENCL EXTENSION cl_khr_fp16"

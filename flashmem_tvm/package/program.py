@@ -37,6 +37,7 @@ class ArgumentKind(IntEnum):
     SCRATCH = 5  # the run's scratch image number `value`
     TERM = 6  # the term number `value`, as an int
     CHOSEN = 7  # the slot of the member in lane `value` of the launch's choice
+    VIEW = 8  # the arena as one row of texels, whose `Format` is `value`
 
 
 class OperatorClass(IntEnum):

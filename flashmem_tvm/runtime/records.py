@@ -18,6 +18,7 @@ class DeviceLimits:
     has_fp16: bool
     shares_host_memory: bool
     image_pitch_texels: int  # of an image over a buffer; 0 if the device makes none
+    max_view_texels: int = 0  # of a texture that is a buffer's content in one row
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Scheduled:
     sizes: tuple[Size, ...]
     operator_class: program.OperatorClass
     target: Target
+    viewed: tuple[int, ...] = ()  # inputs that must lie in the arena, and are read through a view
 
 
 def rule_for(kernel: Kernel, target: Target) -> Rule:
@@ -42,7 +43,7 @@ def rule_for(kernel: Kernel, target: Target) -> Rule:
 
 def schedule(rule: Rule, setting: Setting) -> Scheduled:
     with IRBuilder() as builder, T.prim_func(s_tir=True):
-        code = Code(rule.kernel)
+        code = Code(rule.kernel, rule.viewed(setting))
         rule.write(code, setting)
     written = builder.get()
     body = code.with_plain_divisions(written.body, multiplies=rule.target.is_phone)
@@ -60,4 +61,5 @@ def schedule(rule: Rule, setting: Setting) -> Scheduled:
         tuple(sizes.values()),
         rule.operator_class(),
         rule.target,
+        rule.viewed(setting),
     )

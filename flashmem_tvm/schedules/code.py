@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tvm_ffi
@@ -31,7 +31,7 @@ from flashmem_tvm.ir.expr import (
     substitute,
     variables_in,
 )
-from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE, Kernel
+from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE, VIEW_SCOPE, Kernel
 from flashmem_tvm.ir.narrow import compute_dtype
 from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.sizes import Extent, Size, bound
@@ -65,13 +65,13 @@ def pack(lanes: Sequence[ir.Expr]) -> ir.Expr:
 class _Memory:
     """One buffer of a kernel: a pointer, and an offset in vectors or, for a texture, strips."""
 
-    def __init__(self, buffer: ir.Var, name: str) -> None:
+    def __init__(self, buffer: ir.Var, name: str, is_view: bool = False) -> None:
         self.dtype, self.size = str(buffer.dtype), math.prod(shape_of(buffer))
-        self.is_texture = buffer.scope() == TEXTURE_SCOPE
+        self.is_texture, self._is_view = buffer.scope() == TEXTURE_SCOPE, is_view
         # A GPU fixes no size for bool.
         self.element = "uint8" if self.dtype == "bool" else self.dtype
         pointee = ir.PrimType("float32" if self.is_texture else self.element)
-        scope = TEXTURE_SCOPE if self.is_texture else "global"
+        scope = TEXTURE_SCOPE if self.is_texture else VIEW_SCOPE if is_view else "global"
         self.pointer = T.arg(name, ir.Var(name, ir.PointerType(pointee, scope)))
         self.offset = ir.Var("offset", "int32")
 
@@ -82,6 +82,13 @@ class _Memory:
         dtype = (
             self.element if as_stored else compute_dtype(self.element)
         ) + f"x{LANES}" * is_vector
+        if self._is_view and is_vector:
+            return Intrinsic.READ_VIEW(dtype, self.pointer, self.place(index, is_vector))
+        if self._is_view:
+            texel = T.bind(self.read(index >> 2, is_vector=True))
+            lanes = [lane_of(texel, lane) for lane in range(LANES)]
+            low, high = (tirx.Select((index & 1) < 1, *pair) for pair in (lanes[:2], lanes[2:]))
+            return tirx.Select((index & 2) < 1, low, high)
         return Intrinsic.LOAD(dtype, self.pointer, self.place(index, is_vector))
 
     def write(self, index: ir.Expr, values: Sequence[ir.Expr]) -> None:
@@ -93,12 +100,13 @@ class _Memory:
 class Code(Indexing):
     """For an `IRBuilder`'s function, whose arguments are as `lowering.convention` passes them."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, viewed: Collection[int] = ()) -> None:
+        """`viewed` has the positions of the inputs that are read through a texture."""
         super().__init__()
         self.kernel = kernel
         self.groups: Extent = 0
         self.group_size = self.local_bytes = 0
-        self._memory = {each: _Memory(each, "x") for each in kernel.inputs}
+        self._memory = {x: _Memory(x, "x", at in viewed) for at, x in enumerate(kernel.inputs)}
         self._memory[kernel.output] = _Memory(kernel.output, "y")
         for memory in self._memory.values():
             T.arg(memory.offset.name, memory.offset)

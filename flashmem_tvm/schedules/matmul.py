@@ -41,7 +41,7 @@ from flashmem_tvm.schedules.code import HALF_QUAD, QUAD, Code
 from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES, Problem, Sizes, Tiling
 from flashmem_tvm.schedules.matmul_group import Group
 from flashmem_tvm.schedules.matmul_phone import PhoneGroup
-from flashmem_tvm.schedules.rule import Rule, Setting
+from flashmem_tvm.schedules.rule import TEXTURED, Rule, Setting, without_textures
 from flashmem_tvm.schedules.runs import period_of
 
 _PAIRED = "paired"
@@ -101,12 +101,27 @@ class Matmul(Rule):
         return tiling.fits(self.target) and tiling.suits(self._sizes)
 
     def accepts(self, setting: Setting) -> bool:
+        if setting.get(TEXTURED) == 1 and self._viewable:
+            setting = without_textures(setting)
         knobs = {knob: value for knob, value in setting.items() if knob != _PAIRED}
         return super().accepts(knobs) and (knobs == setting or setting == self.default())
 
     def settings(self) -> list[Setting]:
         plain: list[Setting] = [vars(each).copy() for each in _suited(self._sizes, self.target)]
-        return plain + [self.default()] * (_PAIRED in self.default())
+        plain += [self.default()] * (_PAIRED in self.default())
+        return plain + [{**each, TEXTURED: 1} for each in plain if self._viewable]
+
+    def viewed(self, setting: Setting) -> tuple[int, ...]:
+        return self._viewable if TEXTURED in setting else ()
+
+    @functools.cached_property
+    def _viewable(self) -> tuple[int, ...]:
+        """A phone's nearest cache may serve only textures. A texel brings four steps of a row."""
+        sources = {at.source for at in loads_in(self.kernel.reductions[0].value.a)}
+        if not self.target.is_phone or self._problems[0].is_scattered:
+            return ()
+        inputs = enumerate(self.kernel.inputs)
+        return tuple(at for at, x in inputs if x in sources and str(x.dtype).startswith("float"))
 
     def default(self) -> Setting:
         choice = _choice(self._sizes, self._problems, self.target)

@@ -12,8 +12,9 @@ from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import Code
 from flashmem_tvm.schedules.workload import describe
 
-# A value for each of a rule's knobs.
+# A value for each of a rule's knobs. Beside those, it may have this switch, as 1.
 Setting = Mapping[str, int]
+TEXTURED = "textured"
 
 
 class Rule(ABC):
@@ -50,6 +51,10 @@ class Rule(ABC):
         is_known = all(setting.get(knob) in values for knob, values in self.knobs.items())
         return is_known and len(setting) == len(self.knobs) and self.fits(setting)
 
+    def viewed(self, setting: Setting) -> tuple[int, ...]:
+        """The positions of the inputs that `setting` reads through a texture."""
+        return ()
+
     def workload(self) -> str:
         """A name that kernels share when they are best scheduled alike, in whatever model."""
         kernel = self.kernel
@@ -72,3 +77,7 @@ def typical(samples: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 def power_of_two_above(number: int) -> int:
     """The smallest power of two that is at least `number`."""
     return 1 << max(number - 1, 0).bit_length()
+
+
+def without_textures(setting: Setting) -> Setting:
+    return {knob: value for knob, value in setting.items() if knob != TEXTURED}

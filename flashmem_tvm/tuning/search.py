@@ -17,7 +17,7 @@ from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.s_tir.meta_schedule.cost_model.xgb_model import XGBConfig
 
 from flashmem_tvm.schedules import RULES
-from flashmem_tvm.schedules.rule import Rule, Setting
+from flashmem_tvm.schedules.rule import TEXTURED, Rule, Setting
 from flashmem_tvm.tuning.records import Trial
 
 _TARGET = tvm.target.Target("opencl")
@@ -25,6 +25,7 @@ _ANNOTATION = "flashmem.setting"
 _KNOBS = max(len(rule.knobs) for rule in RULES)
 # A setting that the rule expects to take twice as long as the best is drawn 2**4 times less often.
 _PRIOR_SHARPNESS = 4
+_SWITCHING = 0.25
 _FAILED_SECONDS = 1e10
 
 
@@ -36,7 +37,11 @@ class Search:
         self._settings, self._cost_model = rule.settings(), cost_model.model
         self._numbers = {_key(each): number for number, each in enumerate(self._settings)}
         # Records may hold settings that still fit, and that the search no longer tries.
-        earlier = [trial for trial in earlier if _key(trial.setting) in self._numbers]
+        earlier = [
+            trial
+            for trial in earlier
+            if rule.accepts(trial.setting) and _key(trial.setting) in self._numbers
+        ]
         self._tried = {self._numbers[_key(trial.setting)] for trial in earlier}
         self._estimates = np.array([rule.estimate(each) for each in self._settings])
         self._estimates /= self._estimates.min()
@@ -97,7 +102,8 @@ class Search:
         # Tile and group sizes are products of knobs, which trees cannot form for themselves.
         knobs += [1] * (_KNOBS - len(knobs))
         products = [a * b for at, a in enumerate(knobs) for b in knobs[at + 1 :]]
-        values = [*sizes, *knobs, *products, self._estimates[number]]
+        is_textured = TEXTURED in self._settings[number]
+        values = [*sizes, *knobs, *products, is_textured, self._estimates[number]]
         return [RULES.index(type(self.rule)), *(math.log2(1 + value) for value in values)]
 
     def neighbour(self, number: int) -> int | None:
@@ -106,6 +112,8 @@ class Search:
             setting = dict(self._settings[number])
             for knob in random.choices(list(self.rule.knobs), k=2):
                 setting[knob] = random.choice(self.rule.knobs[knob])
+            if random.random() < _SWITCHING and not setting.pop(TEXTURED, 0):
+                setting[TEXTURED] = 1
             if self._numbers.get(_key(setting), number) != number:
                 return self._numbers[_key(setting)]
         return None

@@ -69,7 +69,8 @@ inline Value describe(const flashmem_device_info& from) {
                  FLASHMEM_FIELD(local_bytes), FLASHMEM_FIELD(max_group_size),
                  FLASHMEM_FIELD(max_image_width), FLASHMEM_FIELD(max_image_height),
                  FLASHMEM_FIELD(has_fp16), FLASHMEM_FIELD(shares_host_memory),
-                 FLASHMEM_FIELD(image_pitch_texels), FLASHMEM_FIELD(api), FLASHMEM_FIELD(version)});
+                 FLASHMEM_FIELD(image_pitch_texels), FLASHMEM_FIELD(api), FLASHMEM_FIELD(version),
+                 FLASHMEM_FIELD(max_view_texels)});
 }
 
 inline Value describe(const flashmem_engine_stats& from) {

@@ -82,6 +82,7 @@ typedef struct flashmem_device_info {
   uint64_t image_pitch_texels; /* Of an image over a buffer; 0 if the device makes none. */
   uint64_t api;
   char version[128]; /* The device's own. On a phone it may be all that tells two drivers apart. */
+  uint64_t max_view_texels; /* Of a texture that is a buffer's content in one row. */
 } flashmem_device_info;
 
 /* Each API numbers its own devices. These two list OpenCL's. */

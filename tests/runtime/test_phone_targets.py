@@ -5,8 +5,11 @@ import pytest
 
 import flashmem_tvm as flashmem
 from flashmem_tvm.tools.check.reference import run_reference
+from tests.frontends.harness import assert_close, run_onnxruntime
 from tests.runtime.small_model import write_small_model
 from tests.runtime.spy import PHONES
+from tests.schedules.test_phone import textured
+from tests.small_models import dense
 
 
 @pytest.mark.parametrize(("target", "weights"), [("adreno", "fp16"), ("mali", "source")])
@@ -33,3 +36,15 @@ def test_a_phones_package_gives_the_same_right_answer_on_both_routes(
     assert (
         np.abs(answers[0] - expected).max() < (2e-3 if weights == "fp16" else 1e-5) * expected.max()
     )
+
+
+def test_an_arena_beyond_what_a_texture_can_view_is_refused_at_load(tmp_path, spy):
+    model, inputs = dense(1, rows=4096, width=64)
+    textured(model, package := tmp_path / "m.fmem")
+    spy.phone = PHONES["adreno"]
+    with flashmem.Engine(host=spy.host) as engine:
+        assert_close(engine.load(package).run(inputs), run_onnxruntime(model, inputs))
+    spy.phone = PHONES["mali"]
+    refusal = pytest.raises(flashmem.Error, match="131072 texels and Emulated Mali allows 65536")
+    with flashmem.Engine(host=spy.host) as engine, refusal:
+        engine.load(package)

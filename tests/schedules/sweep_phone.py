@@ -61,8 +61,8 @@ def main(folder, target, precision):
 
     choices = [
         None,
-        sampled(lambda s: s["items_k"] == 1 and s["rows"] >= 4),
-        sampled(lambda s: s["items_k"] > 1 and s["rows"] == 2),
+        sampled(lambda s: s["items_k"] == 1 and s["rows"] >= 4 and "textured" not in s),
+        sampled(lambda s: s["items_k"] > 1 and s["rows"] == 2 and "textured" in s),
     ]
     with (path := Path(folder, "sweep.fmem")).open("wb") as file:
         builder = PackageBuilder(file)

@@ -8,12 +8,18 @@ import pytest
 import flashmem_tvm as flashmem
 from benchmarks.models import export
 from flashmem_tvm.codegen.targets import TARGETS
+from flashmem_tvm.compiler.options import Options
+from flashmem_tvm.compiler.packaging import PackageBuilder
+from flashmem_tvm.compiler.stages import lower
+from flashmem_tvm.frontends import load_model
 from flashmem_tvm.package.file import read_program
+from flashmem_tvm.package.program import ArgumentKind, Format
 from flashmem_tvm.schedules import indexing
-from tests.frontends.harness import assert_close, make_model, run_on_device
+from flashmem_tvm.schedules.matmul import Matmul
+from tests.frontends.harness import assert_close, floats, make_model, run_on_device, run_onnxruntime
 from tests.schedules import sized, sweep_phone
 from tests.schedules.test_rules import under_oclgrind
-from tests.small_models import node
+from tests.small_models import dense, node
 from tests.vulkan.mode import ON_VULKAN
 
 PHONES = ("adreno", "mali")
@@ -77,3 +83,51 @@ def test_a_reciprocal_divides_every_index_exactly(divisor, most):
     if found:
         numbers = np.arange(most + 1, dtype=np.int32)
         assert (numbers * np.int32(found[0]) >> found[1] == numbers // divisor).all()
+
+
+def textured(model, path, **options):
+    """Compiles with every matmul that can reading its activations through a texture."""
+    lowered = lower(load_model(model), Options.parse(target="adreno", **options))
+
+    def choose(rule):
+        return next(filter(rule.accepts, [rule.default() | {"textured": 1}]), None)
+
+    with path.open("wb") as file:
+        builder = PackageBuilder(file)
+        builder.add_entry("main", lowered, choose)
+        builder.finish()
+    launches = read_program(path).entries[0].launches
+    return [[e.value for e in each.arguments if e.kind is ArgumentKind.VIEW] for each in launches]
+
+
+@pytest.mark.parametrize(("activations", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3)])
+def test_activations_that_kernels_wrote_are_read_through_textures(activations, tolerance, tmp_path):
+    model, inputs = dense(3, rows=512, width=128)
+    views = textured(model, tmp_path / "m.fmem", activations=activations)
+    assert views == [[Format.FLOAT32]] + [[Format.FLOAT16 if activations == "fp16" else 1]] * 2
+    flashmem.compile(dense(1, rows=2048, width=128)[0], tmp_path / "plain.fmem")
+    with flashmem.Engine() as engine:
+        # The arena that this leaves behind is large enough, but has no view.
+        engine.load(tmp_path / "plain.fmem").run({"x": np.zeros((2048, 128), np.float32)})
+        assert_close(
+            engine.load(tmp_path / "m.fmem").run(inputs), run_onnxruntime(model, inputs), tolerance
+        )
+    with flashmem.load(
+        tmp_path / "m.fmem", budget=flashmem.inspect(tmp_path / "m.fmem").min_budget_bytes
+    ) as loaded:
+        assert_close(loaded.run(inputs), run_onnxruntime(model, inputs), tolerance)
+
+
+def test_a_view_serves_single_steps_too_and_never_a_weight(tmp_path, monkeypatch):
+    inputs = {"x": floats(6, 18)}
+    nodes = [node("MatMul", ["x", "w"], ["ragged"]), node("Gemm", ["x", "v", "b"], ["y"])]
+    constants = {"w": floats(18, 7), "v": floats(18, 4), "b": floats(4)}
+    model = make_model(nodes, inputs, constants, ["ragged", "y"])
+
+    def every_buffer(rule):
+        return tuple(at for at, each in enumerate(rule.kernel.inputs) if len(each.shape) == 1)
+
+    monkeypatch.setattr(Matmul, "_viewable", property(every_buffer))
+    assert textured(model, tmp_path / "m.fmem") == [[Format.FLOAT32], []]
+    with flashmem.load(tmp_path / "m.fmem") as loaded:
+        assert_close(loaded.run(inputs), run_onnxruntime(model, inputs))

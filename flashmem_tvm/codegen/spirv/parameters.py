@@ -30,7 +30,7 @@ from flashmem_tvm.codegen.spirv.values import (
 
 # Every device can push 128 bytes. Further integers lie in a buffer, bound after the parameters.
 _PUSHED = 32
-_TWO_DIMENSIONS, _SAMPLED, _STORED, _LEVEL = 1, 1, 2, 2
+_TWO_DIMENSIONS, _OVER_BUFFER, _SAMPLED, _STORED, _LEVEL = 1, 5, 1, 2, 2
 
 
 def _bound(module: Module, space: Space, kind: int, binding: int) -> int:
@@ -133,12 +133,18 @@ class Image:
         self._module, self._binding = module, binding
         self._letter, self._kind, self._variable = "-", 0, 0
 
-    def read(self, x: Value, y: Value, dtype: str) -> Value:
+    def read(self, place: Sequence[Value], dtype: str) -> Value:
+        """With one coordinate, it is a view of a buffer."""
         wide = dtype.replace("float16", "float32")
-        module, image = self._module, self._opened("t", element_of(wide), _SAMPLED)
-        at, kind = vector([x, y]).id, module.type_of(wide)
+        module, image = (
+            self._module,
+            self._opened("t" if place[1:] else "v", element_of(wide), _SAMPLED),
+        )
+        at, kind = vector(place).id, module.type_of(wide)
         fetch = module.fresh if wide != dtype else module.pure
-        texel = fetch(Op.IMAGE_FETCH, kind, image, at, _LEVEL, module.word(0))
+        texel = fetch(
+            Op.IMAGE_FETCH, kind, image, at, *((_LEVEL, module.word(0)) if place[1:] else ())
+        )
         if wide != dtype:  # This is how SPIR-V lets a driver fetch halves.
             module.decorate(texel, Decoration.RELAXED_PRECISION)
         return Value(module, wide, (texel,)).cast(element_of(dtype))
@@ -156,7 +162,17 @@ class Image:
     def _opened(self, letter: str, element: str, use: int) -> int:
         module = self._module
         if self._letter == "-":
-            traits = module.type_of(element), _TWO_DIMENSIONS, 0, 0, 0, use, 0
+            if letter == "v":
+                module.capabilities.add(Capability.SAMPLED_BUFFER)
+            traits = (
+                module.type_of(element),
+                _OVER_BUFFER if letter == "v" else _TWO_DIMENSIONS,
+                0,
+                0,
+                0,
+                use,
+                0,
+            )
             self._letter, self._kind = letter, module.shared_type(Op.TYPE_IMAGE, *traits)
             self._variable = _bound(module, Space.IMAGES, self._kind, self._binding)
         return module.pure(Op.LOAD, self._kind, self._variable)

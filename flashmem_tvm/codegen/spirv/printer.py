@@ -41,7 +41,7 @@ from flashmem_tvm.codegen.spirv.values import (
 )
 from flashmem_tvm.codegen.targets import Capabilities
 from flashmem_tvm.ir.expr import dtype_of, shape_of
-from flashmem_tvm.ir.kernel import TEXTURE_SCOPE
+from flashmem_tvm.ir.kernel import TEXTURE_SCOPE, VIEW_SCOPE
 
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     **{tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul},
@@ -120,7 +120,7 @@ class _Printer:
         for at, each in enumerate(parameters):
             if not isinstance(each.ty, ir.PointerType):
                 scalars.append(each)
-            elif each.ty.storage_scope == TEXTURE_SCOPE:
+            elif each.ty.storage_scope in (TEXTURE_SCOPE, VIEW_SCOPE):
                 self._images[each] = Image(module, at)
             else:
                 self._buffers[each] = Buffer(module, at, str(each.ty.element_type.dtype))
@@ -268,8 +268,8 @@ class _Printer:
         match intrinsic:
             case Intrinsic.LOAD:
                 return self._buffers[first].load(rest[0], dtype)
-            case Intrinsic.READ_TEXEL:
-                return self._images[first].read(rest[0], rest[1], dtype)
+            case Intrinsic.READ_TEXEL | Intrinsic.READ_VIEW:
+                return self._images[first].read(rest, dtype)
             case Intrinsic.VECTOR:
                 return vector([self._value(first), *rest])
             case Intrinsic.ADD_PRODUCTS:

@@ -7,6 +7,9 @@ namespace flashmem {
 
 enum class Format : uint8_t { kBuffer, kFloat32, kFloat16, kUnorm8, kUint32 };
 
+// A buffer can be viewed as texels of the first formats after its own.
+constexpr uint32_t kViewFormats = 2;
+
 // For a buffer, 1.
 constexpr uint64_t row_bytes(Format format, uint32_t width_texels) {
   constexpr uint64_t kTexelBytes[] = {0, 16, 8, 4, 16};

@@ -164,6 +164,8 @@ class Device : public Resource {
 
   // A mapped image needs a width that is a multiple of `image_pitch_texels`.
   virtual std::unique_ptr<Memory> make(const Extent& extent, Use use) = 0;
+  // One row of texels from the start of a buffer that kernels write, for other kernels to read.
+  virtual std::unique_ptr<Memory> view(const Memory& buffer, const Extent& row) = 0;
   virtual std::unique_ptr<HostMemory> make_host_memory(uint64_t size_bytes) = 0;
 
   // How many binaries are worth compiling at once.

@@ -302,6 +302,9 @@ void Executor::bind_arguments(const Cursor& cursor, const Launch& launch) {
       case ArgumentKind::kArena:
         bind(cursor.run.memory());
         break;
+      case ArgumentKind::kView:
+        bind(*cursor.run.arena->views[value - 1]);
+        break;
       case ArgumentKind::kState:
         bind(*cursor.run.state->buffers[value]);
         break;

@@ -54,6 +54,14 @@ void check_limits(const Package& package, const Device& chosen, const Route& rou
     require("an image width", slot_class.width_texels, device.max_image_width);
     require("an image height", slot_class.rows(), device.max_image_height);
   }
+  for (uint32_t i = 0; i < kViewFormats; ++i) {
+    const uint64_t texels = package.view_extent(i).width_texels;
+    if (!package.views[i] || texels <= device.max_view_texels) continue;
+    fail(FLASHMEM_UNSUPPORTED,
+         "%s reads its activations through a texture of %" PRIu64 " texels and %s allows %" PRIu64
+         "; compile the model without tuning, or tune it on this device",
+         package.name.c_str(), texels, device.name, device.max_view_texels);
+  }
   for (const Kernel& kernel : program.kernels) {
     require("a work group size", kernel.group_size, device.max_group_size);
     require("local memory, in bytes,", kernel.local_bytes, device.local_bytes);

@@ -73,10 +73,14 @@ struct Arena {
   std::unique_ptr<Memory> memory;
   std::vector<SlotClass> scratch_classes;
   std::vector<std::unique_ptr<Memory>> scratch;
-  std::vector<int64_t> values;  // Its variables and terms.
+  std::vector<int64_t> values;                                // Its variables and terms.
+  std::array<std::unique_ptr<Memory>, kViewFormats> views{};  // As the package has them.
 
   uint64_t size_bytes() const { return charge.size_bytes(); }
   bool suits(const Package& package) const {
+    for (size_t i = 0; i < kViewFormats; ++i) {
+      if (package.views[i] && !views[i]) return false;
+    }
     return buffer_bytes >= package.buffer_bytes && values.size() >= package.value_count &&
            scratch_classes == package.program.scratch;
   }

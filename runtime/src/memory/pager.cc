@@ -167,6 +167,9 @@ Arena Pager::make_arena(const Package& package) const {
   for (const SlotClass& image : arena.scratch_classes) {
     arena.scratch.push_back(device_.make(image, Use::kReadWrite));
   }
+  for (uint32_t i = 0; i < kViewFormats; ++i) {
+    if (package.views[i]) arena.views[i] = device_.view(*arena.memory, package.view_extent(i));
+  }
   return arena;
 }
 

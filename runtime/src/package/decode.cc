@@ -19,8 +19,8 @@ constexpr uint64_t kMaxChunkBytes = 64 << 20;
 constexpr uint64_t kMallocOverheadBytes = 32;
 constexpr std::string_view kProgramSection = "program";
 // The needed sections that only name a feature, and that this release has.
-constexpr std::string_view kFeatures[] = {"integer images", "state parts", "tables in pages",
-                                          "chosen pages", "Vulkan alone"};
+constexpr std::string_view kFeatures[] = {"integer images", "state parts",  "tables in pages",
+                                          "chosen pages",   "Vulkan alone", "arena views"};
 // Version 1 has no field for half arithmetic. Its prelude has this.
 constexpr std::string_view kHalfPragma = "#pragma OPENCL EXTENSION cl_khr_fp16";
 
@@ -245,7 +245,7 @@ class Decoder : private FieldReader {
   Launch launch(size_t first_argument, Live& live, Take take) {
     const Launch launch{index(), index(), number(), static_cast<uint32_t>(first_argument),
                         static_cast<uint32_t>(count(2))};
-    const ArgumentKind last = version() == 1 ? ArgumentKind::kScratch : ArgumentKind::kChosen;
+    const ArgumentKind last = version() == 1 ? ArgumentKind::kScratch : ArgumentKind::kView;
     for (uint32_t i = 0; i < launch.argument_count; ++i) {
       take(record([&] { return Argument{choice(last), index()}; }));
     }

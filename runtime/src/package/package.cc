@@ -45,6 +45,9 @@ Package::Package(std::string_view program_bytes, const Header& header, const cha
   for (const Entry& entry : program.entries) {
     buffer_bytes = std::max(buffer_bytes, entry.arena_bytes);
     value_count = std::max(value_count, entry.value_count());
+    for (const Argument& argument : entry.arguments) {
+      if (argument.kind == ArgumentKind::kView) views[argument.value - 1] = true;
+    }
     size_t read_back = entry.guards.size();
     for (const Step& step : entry.steps) {
       if (step.kind == StepKind::kReadBack) read_back = std::max<size_t>(read_back, step.count);
@@ -79,6 +82,7 @@ void Package::weigh(const Footprint& footprint) {
   for (const SlotClass& image : program.scratch) {
     arena_bytes += footprint.size_of(image, false) + kSlotRecordBytes;
   }
+  for (const bool has_view : views) arena_bytes += has_view ? kSlotRecordBytes : 0;
   state_bytes = 0;
   for (const uint64_t part : program.state_parts) {
     state_bytes += footprint.size_of(Extent::buffer(part), false);

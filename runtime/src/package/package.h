@@ -45,6 +45,13 @@ struct Package {
   }
 
   std::string name;
+  // Of the arena's view with this number. Its width is all that it has.
+  Extent view_extent(uint32_t view) const {
+    const auto format = static_cast<Format>(view + 1);
+    const uint64_t texel_bytes = row_bytes(format, 1), texels = buffer_bytes / texel_bytes;
+    return {format, static_cast<uint32_t>(texels), texels * texel_bytes};
+  }
+
   Program program;
   Needs needs;
   uint64_t bookkeeping_bytes = 0;  // This object, and a Model made from it.
@@ -57,7 +64,8 @@ struct Package {
   uint64_t state_bytes = 0;
   uint64_t arena_bytes = 0;    // The largest entry's, the scratch images and a run's values.
   uint64_t buffer_bytes = 16;  // The part of that which is the arena's buffer. Never empty.
-  size_t value_count = 0;      // The most variables and terms of any entry.
+  std::array<bool, kViewFormats> views{};  // By Format less 1: whether a launch reads the arena so.
+  size_t value_count = 0;                  // The most variables and terms of any entry.
   size_t read_back_count = 0;  // The most int32 that a step or an entry's guards read at once.
 
   // Room to check a run's arguments without allocating.

@@ -27,7 +27,8 @@ enum class ArgumentKind : uint8_t {
   kInputScalar,
   kScratch,
   kTerm,
-  kChosen
+  kChosen,
+  kView  // The arena as texels of the Format in `value`.
 };
 enum class Origin : uint8_t { kShape, kValue, kStep };
 enum class Operation : uint8_t {

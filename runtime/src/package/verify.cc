@@ -331,6 +331,9 @@ class Verifier {
         require(value < lanes, "there is no such lane for launch", number);
       } else if (kind == ArgumentKind::kScratch) {
         require(value < program_.scratch.size(), "there is no scratch image", value);
+      } else if (kind == ArgumentKind::kView) {
+        require(value >= 1 && value <= kViewFormats, "the arena has no such view for launch",
+                number);
       } else if (kind == ArgumentKind::kTerm) {
         require_term(entry, value);
       } else if (kind == ArgumentKind::kInputScalar) {

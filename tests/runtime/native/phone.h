@@ -27,14 +27,15 @@ struct Gpu {
   uint64_t local_bytes;
   Uint pitch_texels;
   const char* extensions;
+  size_t max_view_texels;
 };
 
 // In the order of SpyState::phone, from 1.
 constexpr std::array<Gpu, 2> kGpus{{
     {"adreno", "Emulated Adreno", 16384, 256 << 20, 1024, 256, 32 << 10, 64,
-     "cl_khr_image2d_from_buffer cl_qcom_priority_hint"},
+     "cl_khr_image2d_from_buffer cl_qcom_priority_hint", 1 << 27},
     {"mali", "Emulated Mali", 65536, 256 << 20, 384, 64, 32 << 10, 64,
-     "cl_khr_image2d_from_buffer cl_khr_priority_hints cl_arm_import_memory_host"},
+     "cl_khr_image2d_from_buffer cl_khr_priority_hints cl_arm_import_memory_host", 1 << 16},
 }};
 
 struct Query {
@@ -66,6 +67,8 @@ inline std::optional<Int> describe(const Gpu& gpu, Uint what, const Query& query
     case kMaxImageWidth:
     case kMaxImageHeight:
       return query.answer(gpu.max_image_side);
+    case kMaxViewTexels:
+      return query.answer(gpu.max_view_texels);
     case kMaxAllocation:
       return query.answer(gpu.max_allocation_bytes);
     case kMaxGroupSize:

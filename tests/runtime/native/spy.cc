@@ -356,7 +356,8 @@ Object clCreateImage(Object context, Bits flags, const ImageFormat* format,
   const auto limits = gpu();
   Object buffer = image->buffer;
   ImageDescription described = *image;
-  if (limits) {
+  const bool is_emulated = limits && image->type != kImage1dBuffer;
+  if (is_emulated) {
     *code = judge_image(*limits, *image, texel, buffer ? allocation_of(buffer).size_bytes : 0);
     if (buffer && state.refuse_views) *code = phone::kInvalidOperation;
     if (*code != 0) {
@@ -370,7 +371,7 @@ Object clCreateImage(Object context, Bits flags, const ImageFormat* format,
   Object made =
       record(create(code, real.CreateImage, context, flags, format, &described, host),
              {static_cast<int64_t>(size), image->width, image->height, true, false, buffer});
-  if (made && buffer && limits) {
+  if (made && buffer && is_emulated) {
     const std::lock_guard lock(mutex);
     allocations.at(buffer).partner = made;
     allocations.at(buffer).row_bytes = image->width * texel;

@@ -37,6 +37,7 @@ constexpr Uint kFloat = 0x10DE, kImage2d = 0x10F1, kBinarySizes = 0x1165, kBinar
 constexpr Uint kBuildLog = 0x1183, kArgumentCount = 0x1191, kKernelGroupSize = 0x11B0;
 constexpr Uint kUnifiedMemory = 0x1035, kImagePitch = 0x104A, kUint32 = 0x10DC;
 constexpr Uint kDeviceVersion = 0x102F, kEventStatus = 0x11D3;
+constexpr Uint kMaxViewTexels = 0x1040, kImage1dBuffer = 0x10F6;
 // Of cl_qcom_priority_hint and cl_khr_priority_hints.
 constexpr intptr_t kContextPriority = 0x40C9, kLowContextPriority = 0x40CC;
 constexpr Bits kQueueProperties = 0x1093, kQueuePriority = 0x1096, kLowQueuePriority = 4;

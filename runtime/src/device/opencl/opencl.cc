@@ -11,6 +11,7 @@ namespace {
 
 // The default language is the device's highest 1.x. Given -cl-std, PoCL 7.1 loses read_imagef.
 constexpr const char* kBuildOptions = "-w";
+constexpr std::array<Uint, 5> kChannelTypes{0, kFloat, kHalf, kUnorm8, kUint32};
 constexpr const char* kHalfExtension = "cl_khr_fp16";
 
 template <auto Query, typename... Arguments>
@@ -50,6 +51,7 @@ flashmem_device_info describe(Object platform, Object device, size_t index) {
   if (device_value<Uint>(device, kImageSupport)) {
     info.max_image_width = device_value<size_t>(device, kMaxImageWidth);
     info.max_image_height = device_value<size_t>(device, kMaxImageHeight);
+    info.max_view_texels = device_value<size_t>(device, kMaxViewTexels);
   }
   const std::string extensions = text(kExtensions);
   const auto offers = [&](const char* name) { return extensions.find(name) != std::string::npos; };
@@ -143,7 +145,6 @@ class ClDevice final : public Device {
       if (use != Use::kMapped) memory->buffer = buffer(size_bytes, access(use));
       return memory;
     }
-    constexpr std::array<Uint, 5> kChannelTypes{0, kFloat, kHalf, kUnorm8, kUint32};
     const ImageFormat channels{kRgba, kChannelTypes[static_cast<size_t>(format)]};
     memory->format = format;
     memory->width_texels = width_texels;
@@ -156,6 +157,18 @@ class ClDevice final : public Device {
       description.buffer = memory->buffer.get();
     }
     memory->image.reset(create<&Api::CreateImage>("create an image", context_.get(), access(use),
+                                                  &channels, &description, nullptr));
+    return memory;
+  }
+
+  std::unique_ptr<Memory> view(const Memory& buffer, const Extent& row) override {
+    const ImageFormat channels{kRgba, kChannelTypes[static_cast<size_t>(row.format)]};
+    ImageDescription description{};
+    description.type = kImage1dBuffer;
+    description.width = row.width_texels;
+    description.buffer = ClMemory::of(buffer).get();
+    auto memory = std::make_unique<ClMemory>();
+    memory->image.reset(create<&Api::CreateImage>("view a buffer", context_.get(), kReadOnly,
                                                   &channels, &description, nullptr));
     return memory;
   }

@@ -27,6 +27,7 @@ namespace flashmem::vk {
   F(void, FreeMemory, Object, const void*) \
   F(Result, MapMemory, Object, uint64_t, uint64_t, Flags, void**) \
   FLASHMEM_VK_OBJECT(F, Buffer, BufferCreateInfo) \
+  FLASHMEM_VK_OBJECT(F, BufferView, BufferViewCreateInfo) \
   FLASHMEM_VK_OBJECT(F, Image, ImageCreateInfo) \
   FLASHMEM_VK_OBJECT(F, ImageView, ImageViewCreateInfo) \
   FLASHMEM_VK_OBJECT(F, ShaderModule, ShaderModuleCreateInfo) \

@@ -97,7 +97,9 @@ class CommandList::Recorder {
     const Storage* const* next = bound_;
     for (const char letter : command.pipeline->parameters()) {
       if (letter == kUnused || letter == kInteger) continue;
-      visit(*next++, letter == kWrittenBuffer || letter == kWrittenImage);
+      const Storage* storage = *next++;
+      visit(storage->viewed ? storage->viewed : storage,
+            letter == kWrittenBuffer || letter == kWrittenImage);
     }
   }
 
@@ -174,6 +176,7 @@ class CommandList::Recorder {
       write.descriptorType = descriptor_type(letter);
       write.pImageInfo = &image;
       write.pBufferInfo = &range;
+      write.pTexelBufferView = &storage.view.get();
       vk_.UpdateDescriptorSets(context_.device, 1, &write, 0, nullptr);
     }
     const Object layout = pipeline.layout.get();

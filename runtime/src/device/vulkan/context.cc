@@ -91,6 +91,7 @@ Offer::Offer(Dispatchable device) : physical(device) {
   info.max_group_size =
       std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]);
   info.max_image_width = info.max_image_height = limits.maxImageDimension2D;
+  info.max_view_texels = limits.maxTexelBufferElements;
   info.has_fp16 = halves.shaderFloat16;
   // A page is checked where it lands, which is slow unless the host caches that memory.
   info.shares_host_memory =

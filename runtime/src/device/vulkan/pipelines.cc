@@ -11,12 +11,14 @@ namespace {
 constexpr uint32_t kMagic = 0x07230203, kHeaderWords = 5;
 constexpr uint32_t kOpString = 7, kOpExtension = 10, kOpExecutionMode = 16, kOpCapability = 17,
                    kOpDecorate = 71;
-constexpr uint32_t kBindingDecoration = 33, kKeepNansMode = 4461, kKeepNansCapability = 4466;
+constexpr uint32_t kBindingDecoration = 33, kKeepNansMode = 4461, kKeepNansCapability = 4466,
+                   kViewCapability = 46;
 
 // The name of what the device lacks for one of SPIR-V's capabilities, or null.
 const char* lacking(const Offer& offer, uint32_t capability) {
   switch (capability) {
     case 1:
+    case kViewCapability:
     case kKeepNansCapability:
       return nullptr;
     case 9:
@@ -99,7 +101,7 @@ class Shader {
 
   // A phone may bind only four buffers, so all that are the arena take the first one's binding.
   void read_signature(std::string_view text) {
-    require(text.size() <= kMostParameters && text.find_first_not_of("-crwti") == text.npos);
+    require(text.size() <= kMostParameters && text.find_first_not_of("-crwtiv") == text.npos);
     signature = text;
     for (uint32_t i = 0; i < signature.size(); ++i) {
       if (!is_arena(i) || (signature[i] != kReadBuffer && signature[i] != kWrittenBuffer)) continue;
@@ -183,7 +185,7 @@ class PipelineCache final : public Binary {
       const uint32_t type = descriptor_type(made.signature[i]);
       bindings[set.bindingCount++] = {i, type, 1, kShaderStageCompute, nullptr};
       buffers += type == kDescriptorTypeStorageBuffer ? 1 : 0;
-      images += type == kDescriptorTypeSampledImage ? 1 : 0;
+      images += type == kDescriptorTypeSampledImage || made.signature[i] == kView ? 1 : 0;
     }
     if (buffers > limits.maxPerStageDescriptorStorageBuffers ||
         images > limits.maxPerStageDescriptorSampledImages) {
@@ -212,6 +214,7 @@ class PipelineCache final : public Binary {
 
 uint32_t descriptor_type(char parameter) {
   if (parameter == kReadImage) return kDescriptorTypeSampledImage;
+  if (parameter == kView) return kDescriptorTypeUniformTexelBuffer;
   return parameter == kWrittenImage ? kDescriptorTypeStorageImage : kDescriptorTypeStorageBuffer;
 }
 

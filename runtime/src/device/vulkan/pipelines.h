@@ -18,7 +18,8 @@ enum Parameter : char {
   kReadBuffer = 'r',
   kWrittenBuffer = 'w',
   kReadImage = 't',
-  kWrittenImage = 'i'
+  kWrittenImage = 'i',
+  kView = 'v'
 };
 uint32_t descriptor_type(char parameter);
 

@@ -57,7 +57,8 @@ std::unique_ptr<Storage> Allocator::describe(const Extent& extent, Use use,
     BufferCreateInfo info;
     info.pNext = is_imported ? &external : nullptr;
     info.size = round_up(extent.size_bytes, 16);  // Kernels read whole words, four at a time.
-    info.usage = kBufferUsageTransferSrc | kBufferUsageTransferDst | kBufferUsageStorageBuffer;
+    info.usage = kBufferUsageTransferSrc | kBufferUsageTransferDst | kBufferUsageStorageBuffer |
+                 (use == Use::kReadWrite ? kBufferUsageUniformTexelBuffer : 0);
     share(info);
     storage->object = context_.make(vk.CreateBuffer, info, vk.DestroyBuffer, "create a buffer");
     vk.GetBufferMemoryRequirements(context_.device, storage->object.get(), &needs);
@@ -83,6 +84,19 @@ std::unique_ptr<Storage> Allocator::describe(const Extent& extent, Use use,
     vk.GetImageSubresourceLayout(context_.device, storage->object.get(), &whole, &layout);
     if (layout.offset != 0 || layout.rowPitch != extent.row_bytes()) fail_to_map(offer);
   }
+  return storage;
+}
+
+std::unique_ptr<Storage> Allocator::view(const Storage& buffer, const Extent& row) const {
+  const Api& vk = context_.vk;
+  auto storage = std::make_unique<Storage>();
+  storage->serial = context_.new_serial();
+  storage->viewed = &buffer;
+  BufferViewCreateInfo info;
+  info.buffer = buffer.object.get();
+  info.format = kFormats[static_cast<size_t>(row.format)];
+  info.range = row.size_bytes;
+  storage->view = context_.make(vk.CreateBufferView, info, vk.DestroyBufferView, "view a buffer");
   return storage;
 }
 

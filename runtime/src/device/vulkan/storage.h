@@ -14,7 +14,8 @@ struct Storage final : Memory {
 
   std::shared_ptr<Block> block;
   Handle object;  // The buffer or the image.
-  Handle view;    // Of an image.
+  Handle view;    // Of an image, or of `viewed`.
+  const Storage* viewed = nullptr;
   uint64_t serial = 0;
   uint8_t* data = nullptr;  // Where the host sees it, if it does.
   uint32_t width_texels = 0;
@@ -34,6 +35,8 @@ class Allocator {
   std::unique_ptr<Storage> make(const Extent& extent, Use use);
   // What that takes, with a block to itself.
   uint64_t size_of(const Extent& extent, Use use) const;
+  // See Device::view.
+  std::unique_ptr<Storage> view(const Storage& buffer, const Extent& row) const;
   // A buffer that the host reads and writes. Direct reads can reach ordinary memory on any system,
   // so one `for_files` is that, if the device can import it.
   std::unique_ptr<Storage> make_for_host(uint64_t size_bytes, bool for_files) const;

@@ -39,6 +39,7 @@ Stream::Stream(const Context& context, Pair& pair, const Storage* bounce)
   }
   constexpr DescriptorPoolSize kSizes[] = {{kDescriptorTypeStorageBuffer, kMostDescriptors},
                                            {kDescriptorTypeSampledImage, kMostDescriptors},
+                                           {kDescriptorTypeUniformTexelBuffer, kMostDescriptors},
                                            {kDescriptorTypeStorageImage, kMostDescriptors}};
   DescriptorPoolCreateInfo descriptors;
   descriptors.maxSets = kMostCommands;

@@ -23,7 +23,7 @@ constexpr Flags kQueueGraphics = 1, kQueueCompute = 2, kQueueTransfer = 4;
 constexpr Flags kMemoryPropertyDeviceLocal = 1, kMemoryPropertyHostVisible = 2,
                 kMemoryPropertyHostCoherent = 4, kMemoryPropertyHostCached = 8;
 constexpr Flags kBufferUsageTransferSrc = 1, kBufferUsageTransferDst = 2,
-                kBufferUsageStorageBuffer = 0x20;
+                kBufferUsageUniformTexelBuffer = 4, kBufferUsageStorageBuffer = 0x20;
 constexpr Flags kImageUsageTransferDst = 2, kImageUsageSampled = 4, kImageUsageStorage = 8;
 constexpr Flags kFormatFeatureSampledImage = 1, kImageAspectColor = 1, kShaderStageCompute = 0x20;
 constexpr Flags kPipelineStageComputeShader = 0x800, kPipelineStageTransfer = 0x1000,
@@ -35,7 +35,7 @@ constexpr Flags kCommandPoolCreateResetCommandBuffer = 2, kQueryResult64 = 1, kQ
 constexpr uint32_t kFormatR8g8b8a8Unorm = 37, kFormatR16g16b16a16Sfloat = 97,
                    kFormatR32g32b32a32Uint = 107, kFormatR32g32b32a32Sfloat = 109;
 constexpr uint32_t kDescriptorTypeSampledImage = 2, kDescriptorTypeStorageImage = 3,
-                   kDescriptorTypeStorageBuffer = 7;
+                   kDescriptorTypeUniformTexelBuffer = 4, kDescriptorTypeStorageBuffer = 7;
 constexpr uint32_t kImageType2d = 1, kImageViewType2d = 1, kImageLayoutGeneral = 1,
                    kImageTilingLinear = 1, kSharingModeConcurrent = 1,
                    kPipelineBindPointCompute = 1, kQueryTypeTimestamp = 2,
@@ -68,7 +68,8 @@ struct ExtensionProperties {
 };
 
 struct PhysicalDeviceLimits {
-  uint32_t maxImageDimension1D, maxImageDimension2D, unused1[5], maxStorageBufferRange, unused2[4];
+  uint32_t maxImageDimension1D, maxImageDimension2D, unused1[3], maxTexelBufferElements, unused7,
+      maxStorageBufferRange, unused2[4];
   uint64_t bufferImageGranularity;
   uint32_t unused3[5], maxPerStageDescriptorStorageBuffers, maxPerStageDescriptorSampledImages,
       unused4[33];
@@ -231,6 +232,13 @@ struct ImageSubresourceRange {
 };
 struct SubresourceLayout {
   uint64_t offset, size, rowPitch, arrayPitch, depthPitch;
+};
+struct BufferViewCreateInfo {
+  FLASHMEM_VK_TYPE(13);
+  Flags flags{};
+  Object buffer{};
+  uint32_t format{};
+  uint64_t offset{}, range{};
 };
 struct ImageViewCreateInfo {
   FLASHMEM_VK_TYPE(15);

@@ -40,6 +40,9 @@ class VulkanDevice final : public Device {
     if (use != Use::kUploaded) transfer_.wait(storage->laid_out);
     return storage;
   }
+  std::unique_ptr<Memory> view(const Memory& buffer, const Extent& row) override {
+    return allocator_.view(Storage::of(buffer), row);
+  }
   std::unique_ptr<HostMemory> make_host_memory(uint64_t size_bytes) override {
     return std::make_unique<HostStorage>(allocator_.make_for_host(size_bytes, true));
   }

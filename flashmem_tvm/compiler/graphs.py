@@ -30,6 +30,8 @@ def compile_graphs(
     if records is not None and options.page_bytes is None:
         page_bytes = records.page_bytes(next(iter(graphs.values())), options)
         options = dataclasses.replace(options, page_bytes=page_bytes)
+    if records is not None:
+        options = dataclasses.replace(options, winograd=records.winograd(options))
     settings = None if records is None else records.setting
     builder, entries = PackageBuilder(file, progress), []
     for name, graph in graphs.items():

@@ -43,6 +43,8 @@ class Options:
     for_any_shape: bool = False
     # Set by adaptive fusion: contractions with these weights lose their epilogue to a new kernel.
     split_weights: frozenset[str] = frozenset()
+    # Set by tuning: the sizes of the convolutions that go by Winograd's method.
+    winograd: frozenset[str] = frozenset()
     # For a decoder. None leaves the choice to its route.
     cache: CacheType | None = None
     chunk: int | None = None

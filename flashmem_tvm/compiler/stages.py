@@ -13,6 +13,7 @@ from flashmem_tvm.lowering.row_pages import RowPages
 from flashmem_tvm.passes import pipeline
 from flashmem_tvm.passes.body import Body, KernelCall, Weights
 from flashmem_tvm.passes.fusion import LAYER_LAYOUTS
+from flashmem_tvm.passes.winograd import Convolutions
 from flashmem_tvm.support.progress import Progress, track
 
 
@@ -25,6 +26,8 @@ class Lowered:
     signature: Signature
     options: Options
     narrowest_bits: int
+    # The sizes of the convolutions that could go by Winograd's method, the most work first.
+    convolutions: tuple[str, ...] = ()
 
     def flow(self) -> Flow:
         page_bytes = self.options.page_bytes or DEFAULT_PAGE_BYTES
@@ -51,6 +54,9 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
         (name, graph.empty_outputs.get(name) or live_shape(result))
         for name, result in zip(graph.output_names, body.outputs(), strict=False)
     )
+    # Codes would round a weight after its transform, which magnifies their error.
+    can_transform = options.target.is_phone and options.precision.bits >= 16
+    convolutions = Convolutions(options.winograd)
     passes = pipeline(
         weights,
         options.precision,
@@ -60,14 +66,16 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
         for_any_shape=options.for_any_shape,
         split_weights=options.split_weights,
         band_bytes=options.target.band_bytes,
-        codes_in_words=options.target.is_phone,
+        for_phone=options.target.is_phone,
         loads_halves=options.target.is_phone and options.target.capabilities.half_arithmetic,
+        convolutions=convolutions if can_transform else None,
     )
     for each in track(passes, "Running passes", progress):
         graph = map_graphs(graph, each)
     layouts = graph.module["main"].attrs[LAYER_LAYOUTS].items()
     layers = {int(number): (graph.layer_names[int(number)], each) for number, each in layouts}
-    return Lowered(graph, weights, Signature(inputs, outputs, layers), options, bits)
+    offered = tuple(name for name, _ in convolutions.offered.most_common())
+    return Lowered(graph, weights, Signature(inputs, outputs, layers), options, bits, offered)
 
 
 def _narrowest_bits(graph: Graph, options: Options) -> int:

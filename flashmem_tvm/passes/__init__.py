@@ -25,6 +25,7 @@ from flashmem_tvm.passes.pack_pages import PackPages
 from flashmem_tvm.passes.read_rows import ReadRows
 from flashmem_tvm.passes.split_fusions import SplitFusions
 from flashmem_tvm.passes.store_state import StoreState
+from flashmem_tvm.passes.winograd import Convolutions, Winograd
 
 __all__ = [
     "AnnotateLaunches",
@@ -61,23 +62,25 @@ def pipeline(
     for_any_shape: bool = False,
     split_weights: Collection[str] = (),
     band_bytes: int | None = None,
-    codes_in_words: bool = False,
+    for_phone: bool = False,
     loads_halves: bool = False,
+    convolutions: Convolutions | None = None,
 ) -> list[tvm.transform.Pass]:
     return [
         FoldWeights(weights),
         FoldBatchNorm(weights),
         MergeMatmuls(weights, _MAX_MERGED_ELEMENTS),
         FoldWeights(weights),
+        *([Winograd(weights, convolutions)] if convolutions else []),
         ReadRows(weights, precision),
         ChooseMembers(weights, precision, storage),
         Legalize(),
-        Fuse(weights),
+        Fuse(weights, bare_operands=for_phone),
         SplitFusions(weights, split_weights),
         CutWeights(weights, precision, page_bytes, for_any_shape),
         *([HalveActivations(weights, loads_halves)] if half_activations else []),
         *([RunInBands(weights, band_bytes, page_bytes)] if band_bytes else []),
-        LayOutTiles(weights, storage, codes_in_words),
+        LayOutTiles(weights, storage, in_words=for_phone),
         StoreState(weights),
         PackPages(weights, page_bytes),
         AnnotateLaunches(weights),

@@ -13,6 +13,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
+from flashmem_tvm.codegen.targets import Api
 from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.calls import live_shape
@@ -72,6 +73,7 @@ class Records:
         self.trials: dict[str, list[Trial]] = defaultdict(list)
         self._choices: dict[str, Setting] = {}
         self._page_bytes: dict[str, int] = {}
+        self._convolutions: dict[str, dict[str, bool]] = defaultdict(dict)
         try:
             header, *lines = path.read_text("utf-8-sig", "replace").splitlines() or [""]
         except OSError as error:
@@ -136,6 +138,17 @@ class Records:
         keys = (key_of(graph, options) for key_of in (model_key, version1.model_key))
         return next(filter(None, map(self._page_bytes.get, keys)), None)
 
+    def winograd(self, options: Options) -> frozenset[str]:
+        """The sizes of the convolutions for which that method has won."""
+        return frozenset(sizes for sizes, wins in self.convolutions(options).items() if wins)
+
+    def convolutions(self, options: Options) -> dict[str, bool]:
+        return self._convolutions[_options_key(options)]
+
+    def add_convolution(self, options: Options, sizes: str, wins: bool) -> None:
+        key = _options_key(options)
+        self._append({"kind": "winograd", "options": key, "sizes": sizes, "wins": wins})
+
     def add_trial(self, workload: str, trial: Trial) -> None:
         ms = round(trial.ms, 6) if math.isfinite(trial.ms) else None
         record = {"kind": "trial", "workload": workload, "setting": trial.setting, "ms": ms}
@@ -178,9 +191,16 @@ class Records:
                 self.trials[workload].append(Trial(setting, ms if is_time else math.inf, at))
             case {"kind": "choice", "workload": str(workload), "setting": dict(setting)}:
                 self._choices[workload] = setting
+            case {"kind": "winograd", "options": str(key), "sizes": str(sizes), "wins": bool(wins)}:
+                self._convolutions[key][sizes] = wins
             case {"kind": "page_size", "model": str(model), "page_bytes": int(size)}:
                 if 0 < size <= _MAX_PAGE_BYTES and size % ALIGNMENT_BYTES == 0:
                     self._page_bytes[model] = size
+
+
+def _options_key(options: Options) -> str:
+    name = options.target.name + "+vulkan" * (options.target.api is Api.VULKAN)
+    return " ".join((name, options.storage.value, *options.rounding()))
 
 
 def _keys(rule: Rule) -> list[str]:

@@ -1,12 +1,13 @@
-"""Tuning a model: its page size, then its kernels alone, then the best of those in place."""
+"""Tuning a model: its page size and convolutions, its kernels alone, and the best in place."""
 
+import contextlib
 import dataclasses
 import math
 import os
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,7 @@ from flashmem_tvm.runtime import Device, Model, inspect
 from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.schedules import rule_for
-from flashmem_tvm.schedules.rule import Rule, Setting
+from flashmem_tvm.schedules.rule import TEXTURED, Rule, Setting
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.tuning.records import Records, Trial, model_key
 from flashmem_tvm.tuning.search import CostModel, Search
@@ -36,12 +37,14 @@ Shapes = Mapping[str, Sequence[int]]
 _OTHER_PAGE_BYTES = (10 << 20, 2 << 20)
 # Another page size changes the smallest budget, so it has to gain more than noise.
 _MIN_PAGE_GAIN = 1.03
+_MIN_WINOGRAD_GAIN = 1.02
 # Streaming needs a page on its way while one is in use.
 _SPARE_PAGES = 1
 # The workload of every declared kernel, which has no settings.
 _DECLARED = ""
 _FINALISTS = 2
 _BATCH = 8
+_LEAST_TEXEL_BYTES = 8
 _PROFILES = 5
 
 
@@ -70,6 +73,7 @@ class _Profile:
     entries: list[dict[str, float]]
     run_ms: float
     min_budget_bytes: int
+    arena_bytes: int
 
 
 def tune(
@@ -147,6 +151,15 @@ def _tune(
     if known is None:
         records.add_page_size(key, page_bytes)
 
+    def has_time() -> bool:
+        return report("Tuning") + 2 * profile_s < seconds / 2
+
+    def timed(each: Lowered) -> float:
+        return _run_ms(each, pool, budget_bytes, timeout_s, at)
+
+    if (chosen := _with_winograd(graph, lowered, records, timed, has_time)) is not lowered:
+        lowered, profile = chosen, _profile(chosen, [None], pool, timeout_s, at)
+
     def deadline(trial_s: float) -> float:
         """The last profile builds each finalist, where the first may have found its kernels."""
         building_s = max(_FINALISTS * len(profile.rules) * trial_s, (_FINALISTS - 0.5) * profile_s)
@@ -170,6 +183,60 @@ def _tune(
     )
 
 
+def _with_winograd(
+    graph: Graph,
+    lowered: Lowered,
+    records: Records,
+    timed: Callable[[Lowered], float],
+    has_time: Callable[[], bool],
+) -> Lowered:
+    """Tries each size of convolution in turn, inside the model, and keeps the changes that win."""
+    options, best_ms = lowered.options, None
+
+    def changed(more: Iterable[str]) -> Lowered:
+        return lower(
+            graph, dataclasses.replace(options, winograd=lowered.options.winograd.union(more))
+        )
+
+    if known := records.winograd(options).intersection(lowered.convolutions):
+        lowered = changed(known)
+    for name in lowered.convolutions:
+        if name not in records.convolutions(options) and has_time():
+            best_ms, candidate = best_ms or timed(lowered), changed([name])
+            wins = (ms := timed(candidate)) * _MIN_WINOGRAD_GAIN < best_ms
+            records.add_convolution(options, name, wins)
+            if wins:
+                lowered, best_ms = candidate, ms
+    return lowered
+
+
+def _run_ms(
+    lowered: Lowered, pool: Pool, budget_bytes: int | None, timeout_s: float, at: Shapes | None
+) -> float:
+    """Within the budget, so that a larger weight pays for its reads. Infinite if it cannot be."""
+    with _packaged(lowered, [None]) as path:
+        if inspect(path).min_budget_bytes > (budget_bytes or math.inf):
+            return math.inf
+        inputs, times = sample_inputs(path, shapes=at), []
+        with pool.load(path, budget_bytes, timeout_s=timeout_s, evict=True) as model:
+            for _ in range(1 + _PROFILES):
+                _afresh(model).run(inputs)
+                times.append(model.stats.last_run_ms)
+    return min(times[1:])
+
+
+@contextlib.contextmanager
+def _packaged(lowered: Lowered, variants: Sequence[Settings | None]) -> Iterator[Path]:
+    """A package with an entry for each variant."""
+    with tempfile.TemporaryDirectory(prefix="flashmem-") as folder:
+        with open(path := Path(folder, "model.fmem"), "wb") as file:
+            builder = PackageBuilder(file)
+            for number, settings in enumerate(variants):
+                builder.add_entry(str(number), lowered, settings)
+            builder.finish()
+        yield path
+
+
 def _workloads(lowered: Lowered) -> tuple[dict[str, Rule], list[str]]:
     """A rule for each workload, and the workload of each launch."""
     calls = lowered.calls()
@@ -188,17 +255,8 @@ def _profile(
     at: Shapes | None,
 ) -> _Profile:
     rules, launches = _workloads(lowered)
-    with tempfile.TemporaryDirectory(prefix="flashmem-") as folder:
-        path = Path(folder, "model.fmem")
-        with open(path, "wb") as file:
-            builder = PackageBuilder(file)
-            for number, settings in enumerate(variants):
-                builder.add_entry(str(number), lowered, settings)
-            builder.finish()
-        inputs, min_budget_bytes = (
-            sample_inputs(path, shapes=at),
-            inspect(path).min_budget_bytes,
-        )
+    with _packaged(lowered, variants) as path:
+        inputs, info = sample_inputs(path, shapes=at), inspect(path)
         with pool.load(path, timeout_s=timeout_s * len(variants)) as model:
             model.run(inputs)
             rounds, run_ms, names = [], [], list(map(str, range(len(variants))))
@@ -222,7 +280,9 @@ def _profile(
         if size == sizes.of(variable)
     }
     subjects = {name: Subject.of(rule.kernel, values) for name, rule in rules.items()}
-    return _Profile(device, rules, subjects, entries, min(run_ms), min_budget_bytes)
+    return _Profile(
+        device, rules, subjects, entries, min(run_ms), info.min_budget_bytes, info.arena_bytes
+    )
 
 
 def _launch_ms(
@@ -301,8 +361,14 @@ def _choose(
     """Alone, a kernel finds its operands in the cache. So the default and the fastest few run again
     inside the model, where that decides; and a tuned model is never slower than an untuned one.
     """
+
+    def fastest(rule: Rule, at: tuple[int, ...]) -> list[Setting]:
+        # A kernel alone has a small arena. The model's may be more than a texture can view.
+        can_view = profile.arena_bytes <= _LEAST_TEXEL_BYTES * profile.device.limits.max_view_texels
+        return [each for each in records.fastest(rule, at) if can_view or TEXTURED not in each]
+
     finalists: dict[str, list[Setting]] = {
-        name: [rule.default(), *records.fastest(rule, profile.subjects[name].at)[:_FINALISTS]]
+        name: [rule.default(), *fastest(rule, profile.subjects[name].at)[:_FINALISTS]]
         for name, rule in profile.rules.items()
     }
 

@@ -20,7 +20,7 @@ from flashmem_tvm.passes.fusion.kernels import KernelBuilder
 LAYER_LAYOUTS = "flashmem.layer_layouts"
 
 
-def Fuse(weights: Weights) -> tvm.transform.Pass:
+def Fuse(weights: Weights, bare_operands: bool = False) -> tvm.transform.Pass:
     """Takes a legalised module. Tensors come out flat; inputs and outputs are row-major."""
 
     @tvm.transform.module_pass(opt_level=0, name="flashmem.Fuse")
@@ -28,7 +28,7 @@ def Fuse(weights: Weights) -> tvm.transform.Pass:
         body = Body(module, weights)
         graph = read_graph(body)
         fuse_attention(graph)
-        groups = find_groups(graph)
+        groups = find_groups(graph, bare_operands)
         builder = KernelBuilder(body, graph, groups)
         controls = deque(graph.controls)
         for group in groups:

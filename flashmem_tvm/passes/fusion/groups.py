@@ -23,7 +23,7 @@ from flashmem_tvm.ir.expr import (
     volume,
 )
 from flashmem_tvm.ir.sizes import Extent, Shape, bound
-from flashmem_tvm.passes.fusion.contraction import Contraction, find_contraction
+from flashmem_tvm.passes.fusion.contraction import Attention, Contraction, find_contraction
 from flashmem_tvm.passes.fusion.costs import CHEAP_OPERATIONS, MAX_COST, cost_of, operations_of
 from flashmem_tvm.passes.fusion.graph import Node, StageGraph
 
@@ -54,14 +54,17 @@ class Group:
         return [node for node in self.steps if node.stage.reducer is not None]
 
 
-def find_groups(graph: StageGraph) -> list[Group]:
-    """In an order in which they can run. A stage that ends no group is inlined where it is read."""
+def find_groups(graph: StageGraph, bare_operands: bool = False) -> list[Group]:
+    """In an order in which they can run. A stage that ends no group is inlined where it is read.
+
+    With `bare_operands`, no arithmetic is inlined in a matmul's or a convolution's inner loop.
+    """
     owners: dict[Node, Group] = {}
     for node in graph.nodes.values():
         if node.stage.reducer is not None and node not in owners:
             group = _grow(graph, node, owners)
             owners |= dict.fromkeys(group.steps, group)
-    _store_reused(graph, owners)
+    _store_reused(graph, owners, bare_operands)
     _store_large(graph, owners)
     _store_wide(graph, owners)
     return sorted(set(owners.values()), key=lambda group: group.end.position)
@@ -158,7 +161,7 @@ def _steps_of(
     return steps if covered == rows else None
 
 
-def _store_reused(graph: StageGraph, owners: dict[Node, Group]) -> None:
+def _store_reused(graph: StageGraph, owners: dict[Node, Group], bare_operands: bool) -> None:
     """Give a kernel to each free stage whose work would otherwise be done more than once."""
     readers: dict[Node, set[Group]] = {}
     repeated: dict[Node, bool] = {}
@@ -180,6 +183,8 @@ def _store_reused(graph: StageGraph, owners: dict[Node, Group]) -> None:
         # A contraction's inner loop has no time for a second load, be it only a concatenation.
         is_slow = len(node.loads) > 1 and (is_operand or (own > 0 and len(readers[node]) > 1))
         is_slow |= is_shared and own > 0 and chain[node] > CHEAP_OPERATIONS
+        if bare_operands and is_operand and own > 0:
+            is_slow |= not any(isinstance(each.contraction, Attention) for each in readers[node])
         if is_slow or node.stage.output in graph.exposed:
             owners[node] = Group(node)
             readers[node], repeated[node], chain[node] = {owners[node]}, False, 0

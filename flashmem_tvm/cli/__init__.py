@@ -36,6 +36,7 @@ def _options(
 for command in (
     demo.demo,
     running.devices,
+    shipping.doctor,
     building.compile,
     running.run,
     chatting.chat,

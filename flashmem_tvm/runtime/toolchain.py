@@ -26,16 +26,18 @@ def library(name: str, toolchain: str | None = None) -> Path:
     `name` is "flashmem" (the C API), "flashmem_text" (the text library), "flashmem_ffi" (their
     tvm-ffi binding), "flashmem_rpc" (the agent on an RPC server) or "flashmem_tvm" (the executor
     behind exported libraries). The first two with "_static" are archives, which end in .a.
+    "flashmem_doctor" is a program, without its checks.
     `toolchain` is a C++ compiler and its flags, or a `.cmake` toolchain file and its -D options.
     """
     file_name = f"lib{name}.{'a' if name.endswith('_static') else 'so'}"
+    file_name = name if name == "flashmem_doctor" else file_name
     if toolchain is None:
         installed = native_dir() / "lib" / file_name
         if not installed.exists():
             raise Error(f"{installed} is missing; install FlashMem again")
         return installed
     tool, options = _cmake_options(toolchain)
-    folder = _cache_dir() / "builds" / _fingerprint(tool, options)
+    folder = cache_dir() / "builds" / _fingerprint(tool, options)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / "lock", "w") as lock:
@@ -67,7 +69,10 @@ def build(
         *(("-G", "Ninja") if is_new and shutil.which("ninja") else ()),
         "-DCMAKE_BUILD_TYPE=Release",
         *(f"-DCMAKE_{kind}_LINKER_FLAGS=-s" for kind in ("SHARED", "MODULE")),
-        *(f"-DCMAKE_{kind}_OUTPUT_DIRECTORY={tree / 'lib'}" for kind in ("LIBRARY", "ARCHIVE")),
+        *(
+            f"-DCMAKE_{kind}_OUTPUT_DIRECTORY={tree / 'lib'}"
+            for kind in ("LIBRARY", "ARCHIVE", "RUNTIME")
+        ),
         *(f"-D{name}={value}" for name, value in definitions.items()),
         *options,
     ]
@@ -106,7 +111,7 @@ def _cmake_options(toolchain: str) -> tuple[Path, list[str]]:
     ]
 
 
-def _cache_dir() -> Path:
+def cache_dir() -> Path:
     if chosen := os.environ.get("FLASHMEM_CACHE_DIR"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flashmem"
@@ -117,7 +122,7 @@ def _fingerprint(tool: Path, options: list[str]) -> str:
     facts = (options, status.st_size, status.st_mtime_ns, native_dir(), _ffi_headers())
     digest = hashlib.sha256(repr(facts).encode())
     for file in sorted(native_dir().rglob("*")):
-        if file.is_file() and file.suffix not in (".so", ".a"):
+        if file.is_file() and file.parent.name != "lib":
             digest.update(file.read_bytes())
     return digest.hexdigest()[:24]
 

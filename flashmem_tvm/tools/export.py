@@ -1,6 +1,5 @@
 """A package and the runtime as a folder that an app can build against, without Python or TVM."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from flashmem_tvm.package.file import read_program
 from flashmem_tvm.runtime.toolchain import build, library
 from flashmem_tvm.support.atomic import atomic_write, refuse_overwriting
 from flashmem_tvm.support.units import format_size
+from flashmem_tvm.tools.doctor import PROGRAM, target_of, write_doctor
 
 # x86-64 code reaches only 2 GiB across a library, and the rest of the library needs some of that.
 _MAX_EMBEDDED_BYTES = 1792 << 20
@@ -23,6 +23,7 @@ _COMMON = {
     "example/CMakeLists.txt": "export/example/CMakeLists.txt",
     "example/run.c": "export/example/run.c",
 }
+_DOCTOR = f"bin/{PROGRAM}"
 _TEXT_HEADER = "include/flashmem_text.h"
 _FOR_LANGUAGE = {_TEXT_HEADER: _TEXT_HEADER, "example/chat.c": "export/example/chat.c"}
 
@@ -33,29 +34,33 @@ def export(
     *,
     embed: bool = False,
     toolchain: str | None = None,
+    doctor: bool = True,
 ) -> list[Path]:
     """Writes the package, the runtime, its header, a CMake config and a C example to `folder`.
 
     A language model also gets the text library. With `embed`, the package and the libraries are
-    one library. `toolchain` builds for another machine (see `runtime.toolchain`). Other files in
-    the folder stay. Returns those written.
+    one library. `toolchain` builds for another machine (see `runtime.toolchain`). `doctor` adds
+    the program that checks a device. Other files in the folder stay. Returns those written.
     """
     runtime.inspect(package)
     package, folder = Path(package), Path(folder)
-    has_text = any(each.name == "decoder" for each in read_program(package).attachments)
+    program = read_program(package)
+    has_text = any(each.name == "decoder" for each in program.attachments)
     shipped = _COMMON | (_FOR_LANGUAGE if has_text else {})
     sources = {place: runtime.native_dir() / file for place, file in shipped.items()}
     try:
-        with contextlib.ExitStack() as stack:
+        with tempfile.TemporaryDirectory(prefix="flashmem-") as scratch:
             _refuse_two_texts(folder, has_text, embed and _model_name(package) == "text")
             if embed:
-                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="flashmem-"))
                 sources |= _embed(package, has_text, toolchain, Path(scratch))
             else:
                 sources[f"{package.stem}.fmem"] = package
                 sources["lib/libflashmem.so"] = library("flashmem", toolchain)
                 if has_text:
                     sources["lib/libflashmem_text.so"] = library("flashmem_text", toolchain)
+            if doctor:
+                sources[_DOCTOR] = Path(scratch, PROGRAM)
+                write_doctor(sources[_DOCTOR], target_of(program.target), toolchain)
             # A package may lie in the folder already, under the name that it gets there.
             missing = {p: x for p, x in sources.items() if (folder / p).resolve() != x.resolve()}
             refuse_overwriting([folder / place for place in missing], [package, toolchain])
@@ -63,6 +68,8 @@ def export(
                 (folder / place).parent.mkdir(parents=True, exist_ok=True)
                 with open(source, "rb") as original, atomic_write(folder / place) as copy:
                     shutil.copyfileobj(original, copy)
+            if doctor:
+                shutil.copymode(sources[_DOCTOR], folder / _DOCTOR)
     except OSError as error:
         raise Error(
             f"cannot export to {folder}: {error.strerror}: {error.filename}; "

@@ -29,6 +29,8 @@ if(NOT TARGET tvm_ffi::shared)
   target_link_libraries(flashmem_ffi PRIVATE flashmem_objects flashmem_text_objects)
 endif()
 
+add_subdirectory(../doctor doctor)
+
 # Sent to an RPC server in every session, so it is small and holds nothing of the runtime.
 add_tvm_library(flashmem_rpc rpc_agent.cc session_guard.cc upload_cache.cc)
 find_package(Threads REQUIRED)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import struct
 import subprocess
@@ -14,10 +15,11 @@ import flashmem_tvm as flashmem
 from flashmem_tvm.rpc_tools import local_tracker
 from flashmem_tvm.rpc_tools.tracker import queues
 from flashmem_tvm.tools.check.reference import run_reference
+from flashmem_tvm.tools.doctor import write_doctor
 from flashmem_tvm.tools.export import export
 from tests.rpc_tools.test_tuning import WEIGHT, X, write_model
 from tests.rpc_tools.waiting import wait_until
-from tests.runtime.builds import ROOT
+from tests.runtime.builds import NATIVE, PROGRAMS, ROOT
 from tests.runtime.small_model import write_small_model
 from tests.runtime.test_library import foreign_needs
 from tests.tools.apps import build_example, run_example
@@ -56,6 +58,23 @@ def test_the_c_example_gives_onnxruntimes_answer(tmp_path):
         error = np.abs(np.frombuffer(output, "float32") - expected).max() / expected.max()
         print(f"{printed.strip()}; error {error:.1e}; library {library.stat().st_size} bytes")
         assert error < 1e-5
+
+
+def test_the_doctor_passes_and_names_a_kernel_that_a_stand_in_corrupts(tmp_path):
+    write_doctor(doctor := tmp_path / "doctor", "mali", TOOLCHAIN)
+    assert machine_of(doctor) == EM_AARCH64
+    command = [SYSTEM / "run", doctor]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    print(done.stdout)
+    assert (done.returncode, done.stdout.count(" ok\n") > 35) == (0, True)
+
+    includes = f"-I{ROOT}/runtime/include", f"-I{ROOT}/runtime/src"
+    build = [TOOLCHAIN, "-std=c++17", *includes, *PROGRAMS["spy"][2], NATIVE / "spy.cc"]
+    subprocess.run([*build, "-o", spy := tmp_path / "spy.so"], check=True)
+    stand_in = {"FLASHMEM_OPENCL_LIBRARY": str(spy), "FLASHMEM_SPY_CORRUPTS": "join_splits"}
+    command += ["--only", "split"]
+    done = subprocess.run(command, env=os.environ | stand_in, capture_output=True, text=True)
+    assert re.findall(r"FAILED: kernel (\w+)_[0-9a-f]+:", done.stdout) == ["join_splits"]
 
 
 @pytest.fixture

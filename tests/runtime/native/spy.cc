@@ -408,6 +408,15 @@ Int clSetKernelArg(Object kernel, Uint index, size_t size, const void* value) {
   return forward(real.SetKernelArg, kernel, index, size, value);
 }
 
+// A kernel whose name starts with FLASHMEM_SPY_CORRUPTS stores nothing, and reports success.
+static bool is_corrupted(Object kernel) {
+  constexpr Uint kKernelName = 0x1190;
+  static const char* const start = std::getenv("FLASHMEM_SPY_CORRUPTS");
+  char name[256] = "";
+  return start && real.GetKernelInfo(kernel, kKernelName, sizeof name, name, nullptr) == 0 &&
+         std::string_view(name).rfind(start, 0) == 0;
+}
+
 Int clEnqueueNDRangeKernel(Object queue, Object kernel, Uint rank, const size_t* offset,
                            const size_t* items, const size_t* group, EVENTS) {
   if (const auto limits = gpu()) {
@@ -415,7 +424,8 @@ Int clEnqueueNDRangeKernel(Object queue, Object kernel, Uint rank, const size_t*
   }
   const Int code = enqueue(queue, state.launch_delay_us, count, after, done, [&](auto... events) {
     if (state.imports) refresh_imported_views(queue, kernel, count, after);
-    if (state.launches + 1 == state.kill_at) return marker(queue, events...);
+    if (state.launches + 1 == state.kill_at || is_corrupted(kernel))
+      return marker(queue, events...);
     return real.EnqueueNDRangeKernel(queue, kernel, rank, offset, items, group, events...);
   });
   if (code != 0) return code;

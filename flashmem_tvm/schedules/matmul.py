@@ -31,6 +31,7 @@ from flashmem_tvm.ir.expr import (
     loads_in,
     nodes_in,
     substitute,
+    variables_in,
 )
 from flashmem_tvm.ir.kernel import LANES, Kind, samples
 from flashmem_tvm.ir.size_vars import sizes_in
@@ -89,9 +90,16 @@ class Matmul(Rule):
         problem = Problem(self._sizes, bool(nodes_in(left, tirx.Select)), is_scattered)
         if self.target.is_phone:
             bits = max((each.codes.bits for each in self.kernel.operands if each.codes), default=0)
-            is_sized = isinstance(k.size, sizes.Size)
+            is_sized, m = isinstance(k.size, sizes.Size), self.kernel.m
+            divided = nodes_in(left, (tirx.FloorDiv, tirx.FloorMod))
+            is_irregular = bool(sizes_in(left)) or isinstance(m.size, sizes.Size)
+            is_irregular |= any(m.var in variables_in(each) for each in divided)
             problem = replace(
-                problem, code_bits=bits, period=period_of(self.kernel), is_sized=is_sized
+                problem,
+                code_bits=bits,
+                period=period_of(self.kernel),
+                is_sized=is_sized,
+                is_irregular=is_irregular,
             )
         extents = [axis.size for axis in (*self.kernel.axes, k)]
         return tuple(replace(problem, sizes=(b, m, n, k)) for b, m, n, k in samples(extents))

@@ -33,6 +33,7 @@ class Problem:
     code_bits: int = 0
     period: int = 0
     is_sized: bool = False  # A run chooses the length of the reduction.
+    is_irregular: bool = False  # Neighbouring rows do not lie at one fixed distance.
 
     @property
     def gathering(self) -> int:
@@ -85,10 +86,14 @@ class Tiling:
     def staged_quads(self) -> int:
         return self.staged * self.round_quads * (self.staged_pitch + LANES * self.group_quads)
 
+    def local_room(self, target: Target) -> int:
+        """With few sums, Adreno may run it in waves twice as wide, as it would half the items."""
+        return target.local_room(self.items if self.sums > LANES else self.items // 2)
+
     def local_quads(self, target: Target) -> int:
         """Staging and the final sum use the same memory; the sum halves itself until it fits."""
         parts = self.items * self.sums if self.items_k > 1 else 0
-        while parts * QUAD_BYTES > target.local_room(self.items):
+        while parts * QUAD_BYTES > self.local_room(target):
             parts //= 2
         return max(parts, self.plane * self.sums * (self.items_k > 1), self.staged_quads)
 

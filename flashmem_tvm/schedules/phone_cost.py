@@ -37,8 +37,8 @@ def keeps_occupancy(tiling: Tiling, target: Target) -> bool:
     joined_bytes = QUAD_BYTES * tiling.items * tiling.sums * (tiling.items_k > 1)
     return (
         not tiling.staged
-        and tiling.depth <= 2
-        and joined_bytes <= 2 * target.local_room(tiling.items)
+        and tiling.depth <= (4 if tiling.rows == 1 else 2)
+        and joined_bytes <= 2 * tiling.local_room(target)
     )
 
 
@@ -100,6 +100,6 @@ def _registers(tiling: Tiling, problem: Problem, inner: Inner) -> float:
     t, width = tiling, 0.5 if inner.is_half else 1
     sums = t.sums * (1 + width * (inner.scales_sums or inner.is_half))
     # The rows of a plain operand lie at fixed distances, and so share an address.
-    rows = t.rows * (inner.together + 2 * problem.is_masked) / LANES
+    rows = t.rows * (inner.together + problem.is_masked + problem.is_irregular) / LANES
     texels = t.quads * (2 if problem.code_bits == 4 else inner.together * width / 2)
     return sums + rows + texels + 2 * t.quads * (problem.code_bits > 0 and not inner.scales_sums)

@@ -31,6 +31,7 @@ from flashmem_tvm.schedules.writer import (
     vector,
 )
 
+Part = tuple[ir.Expr, ir.Expr, ir.Expr]  # a weighted sum, its largest score, and its weights' sum
 _STRIDE = SPLIT_POSITIONS + 1  # of one query's scores, so that queries use different banks
 _SIDE = 8  # work items that first share the search for a query's largest score
 _UNROLL = 16
@@ -192,7 +193,15 @@ class JoinSplits(Recipe[declared.JoinSplits]):
             quad = w.let(
                 least(mod(group, pieces) * self._QUADS + mod(item, self._QUADS), quads - 1)
             )
-            own = join_share(w, kernel, head, quad, share, self._SHARES, together=4)
+            own = join_share(
+                w,
+                kernel,
+                head,
+                quad,
+                share,
+                self._SHARES,
+                together=2 if self.target.is_phone else 4,
+            )
             shared = w.local(items, QUAD), w.local(items), w.local(items)
             for array, value in zip(shared, own, strict=True):
                 array[item] = value
@@ -200,13 +209,23 @@ class JoinSplits(Recipe[declared.JoinSplits]):
             with w.when(
                 tirx.all(item < self._QUADS, mod(group, pieces) * self._QUADS + item < quads)
             ):
-                places = (
-                    item + at for at in range(0, min(splits * self._QUADS, items), self._QUADS)
-                )
-                value, _, weight = _joined(
-                    w, [(shared[0][at], shared[1][at], shared[2][at]) for at in places]
-                )
+                value, _, weight = self._join_shares(w, shared, min(splits, self._SHARES))
                 w.memory("y").store(head * quads + quad, value * spread(real(1) / weight))
+
+    def _join_shares(self, w: Writer, shared: tuple[Array, Array, Array], count: int) -> Part:
+        def share(number: Index) -> Part:
+            at = w.item + number * self._QUADS
+            return shared[0][at], shared[1][at], shared[2][at]
+
+        if not self.target.is_phone or count == 1:
+            return _joined(w, list(map(share, range(count))))
+        # A phone has no registers for all of them at once.
+        own = [w.private(1, each) for each in share(0)]
+        with w.loop(count - 1, unroll=1) as number:
+            joined = _joined(w, [(own[0][0], own[1][0], own[2][0]), share(number + 1)])
+            for array, value in zip(own, joined, strict=True):
+                array[0] = value
+        return own[0][0], own[1][0], own[2][0]
 
 
 def join_share(
@@ -217,7 +236,7 @@ def join_share(
     share: Index,
     shares: int,
     together: int,
-) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
+) -> Part:
     """Joins one in every `shares` splits. `together` are loaded at once, as each load is a wait."""
     parts, quads = w.memory("parts"), kernel.head_size // LANES
     splits = ceil_div(kernel.span, SPLIT_POSITIONS)
@@ -236,10 +255,7 @@ def join_share(
     return own[0], peak[0], mass[0]
 
 
-def _joined(
-    w: Writer, parts: list[tuple[ir.Expr, ir.Expr, ir.Expr]]
-) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
-    """One weighted sum, largest score and sum of weights, from several."""
+def _joined(w: Writer, parts: list[Part]) -> Part:
     peak = w.let(largest(score for _, score, _ in parts), "peak")
     scaled = [(value, weight, w.let(tirx.exp(score - peak))) for value, score, weight in parts]
     value = w.let(total(value * spread(factor) for value, _, factor in scaled))

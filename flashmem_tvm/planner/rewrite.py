@@ -35,6 +35,7 @@ from flashmem_tvm.package.program import (
 from flashmem_tvm.passes.carry_page import CARRIED, CarryPage, main_loop
 from flashmem_tvm.planner.costs import CARRIER_MARK
 from flashmem_tvm.schedules import Scheduled, rule_for, schedule
+from flashmem_tvm.schedules.rule import without_textures
 
 # With two, a launch reads one and writes the other.
 _IMAGES_PER_CLASS = 2
@@ -64,11 +65,15 @@ def _contractions(
     kernels = {call.function: call.kernel for call in calls.values()}
 
     @functools.cache
-    def scheduled(function: tvm.ir.GlobalVar) -> Scheduled:
+    def scheduled(function: tvm.ir.GlobalVar, has_views: bool) -> Scheduled:
         rule = rule_for(kernels[function], lowered.options.target)
-        return schedule(rule, (settings and settings(rule)) or rule.default())
+        setting = (settings and settings(rule)) or rule.default()
+        return schedule(rule, setting if has_views else without_textures(setting))
 
-    return {launch: scheduled(call.function) for launch, call in calls.items()}
+    def has_views(launch: int) -> bool:
+        return any(each.kind is ArgumentKind.VIEW for each in entry.launches[launch].arguments)
+
+    return {launch: scheduled(call.function, has_views(launch)) for launch, call in calls.items()}
 
 
 def _carrier(plain: Scheduled, image: SlotClass) -> Kernel:

@@ -63,8 +63,9 @@ def compile(
     A folder with an ONNX encoder and its decoder takes `cache` and `max_length` too.
     `max_length` also keeps an ONNX decoder's cache on the device, and `cache` then applies to it.
     `weights` is "source", "fp16", "int8", "int6", "int5" or "int4". `activations` and `arithmetic`
-    are "fp32" or "fp16", and `storage` is "texture" or "buffer". Smaller pages lower the smallest
-    budget; larger ones need fewer launches. `api` is "opencl", "vulkan" or "both".
+    are "fp32" or "fp16", and a language model's `arithmetic` may be "int8". `storage` is "texture"
+    or "buffer". Smaller pages lower the smallest budget; larger ones need fewer launches.
+    `api` is "opencl", "vulkan" or "both".
     `tuning` is a folder that `flashmem tune` wrote. `profile` is a file
     that `flashmem profile` wrote, or an estimate's name; kernels are then adapted to that device,
     and the package is planned for `budget` and `goal`, "cold" or "repeated". `progress` is called

@@ -131,3 +131,8 @@ def test_a_view_serves_single_steps_too_and_never_a_weight(tmp_path, monkeypatch
     assert textured(model, tmp_path / "m.fmem") == [[Format.FLOAT32], []]
     with flashmem.load(tmp_path / "m.fmem") as loaded:
         assert_close(loaded.run(inputs), run_onnxruntime(model, inputs))
+
+
+def test_8_bit_arithmetic_is_refused_for_a_graph(tmp_path):
+    with pytest.raises(flashmem.Error, match="for the prompts of a GGUF file"):
+        flashmem.compile(dense(1)[0], tmp_path / "m.fmem", arithmetic="int8")

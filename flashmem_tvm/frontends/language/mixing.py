@@ -74,7 +74,7 @@ def _experts(net: Net, x: Rows, block: Mixture, routed: _Routed) -> Rows:
         y = _chosen(net, x, gates, (owner, "first"), routed, routed.used, activation=activation)
         other = _chosen(net, x, ups, (owner, "first"), routed, routed.used)
         y = net.map(multiplied, y, other, per_token=routed.used)
-    return _chosen(net, y, [(each.down,) for each in block.experts], owner, routed, 1)
+    return _chosen(net, y, [(each.down,) for each in block.experts], owner, routed, 1, is_last=True)
 
 
 def _chosen(
@@ -84,6 +84,7 @@ def _chosen(
     owner: Hashable,
     routed: _Routed,
     sharing: int,
+    is_last: bool = False,
     **ending: Any,
 ) -> Rows:
     stack, bias = net.stock.stack(members, owner)
@@ -91,7 +92,8 @@ def _chosen(
     product = declared.Product(
         matrix.encoding, storage, matrix.columns, matrix.rows, bias is not None, **ending
     )
-    inner, sources = net.fitted(product, x)
+    # A launch between two products of one page would have the page read twice.
+    inner, sources = net.fitted(product, x, may_quantise=not is_last)
     lanes = min(bound(pairs), routed.members, choices.MOST_LANES)
     y = net.rows(members[0][0].matrix.rows, routed.used)
     operands: dict[str, Operand | None] = {"x": x, "matrix": stack, "bias": bias, "y": y}

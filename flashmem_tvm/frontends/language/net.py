@@ -175,11 +175,14 @@ class Net:
         self.call(kernel, operands | sources)
 
     def fitted(
-        self, product: declared.Product, x: Rows
+        self, product: declared.Product, x: Rows, may_quantise: bool = True
     ) -> tuple[declared.Product | declared.VectorProduct, dict[str, Operand]]:
         """The kernel for this many tokens, and the operands from which it makes `x` itself."""
         if not self.is_single:
-            if not self.choices.quantises or product.encoding.scaling is Scaling.NONE:
+            if (
+                not (may_quantise and self.choices.quantises)
+                or product.encoding.scaling is Scaling.NONE
+            ):
                 return product, {}
             return replace(product, is_quantised=True), {"x": self._in_8_bits(x, product.columns)}
         fields, sources = self._origins.get(x, ({}, {}))

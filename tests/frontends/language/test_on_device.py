@@ -79,3 +79,18 @@ def test_a_precision_rounds_the_experts(tmp_path):
         found = [chat.feed([token]) for token in IDS[:9]]
     # Rounding may change a close choice, and with it all of a token's logits.
     assert 1e-4 < np.median([*map(tiny.error, found, tiny.logits(reference, IDS[:9]))]) < 0.05
+
+
+@pytest.mark.parametrize(("name", "target"), [("llama", "adreno"), ("qwen3_moe", "mali")])
+def test_8_bit_arithmetic_stays_near_the_float_answer_and_reads_no_more(name, target, tmp_path):
+    tiny.checkpoint(tmp_path, name)
+    logits, reads = [], []
+    for arithmetic in ("fp32", "int8"):
+        options = {"weights": "int8", "arithmetic": arithmetic, "target": target, "max_length": 64}
+        flashmem.compile(tmp_path, package := tmp_path / "model.fmem", **options)
+        budget = flashmem.inspect(package).min_budget_bytes
+        with flashmem.load(package, budget) as loaded, loaded.conversation() as chat:
+            logits.append(chat.feed(IDS[:40]))
+            reads.append(loaded.stats.expert_misses)
+    assert 1e-5 < tiny.error(*logits) < 3e-2
+    assert reads[1] <= reads[0] + 1

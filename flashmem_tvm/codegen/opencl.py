@@ -102,7 +102,7 @@ class _Printer:
 
     def __init__(self, group_size: int, target: Target) -> None:
         self._group_size, self._is_split = group_size, target.launch_flops != 0
-        self._is_phone = target.is_phone
+        self._is_phone, self._has_halves = target.is_phone, target.capabilities.half_arithmetic
         self._lines: list[str] = []
         self._depth = 1
         self._names: dict[ir.Var, str] = {}
@@ -324,6 +324,9 @@ class _Printer:
 
     def _store(self, pointer: ir.Var, at: str, value: ir.Expr) -> str:
         name, lanes = self._names[pointer], dtype_of(value).partition("x")[2]
+        if _pointee(pointer) == "float16" and self._has_halves:  # vstore_half may be a routine.
+            place = self._load(pointer, at, "float16" + f"x{lanes}" * bool(lanes))
+            return f"{place} = convert_half{lanes}({self._value(value)})"
         if _pointee(pointer) == "float16":
             return f"vstore{'a' * bool(lanes)}_half{lanes}_rte({self._value(value)}, {at}, {name})"
         return f"{self._load(pointer, at, dtype_of(value))} = {self._value(value)}"

@@ -5,7 +5,7 @@ best head is among the best n, so only the few that reach it are ranked, by coun
 Neighbouring tokens go to different buckets, so that a run of likely or tied ones adds few to those.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tvm import ir, tirx
 
@@ -31,6 +31,7 @@ from flashmem_tvm.schedules.writer import (
 
 # A key orders tokens as the selection does: its upper half is the logit, and its lower the token.
 KEY = "uint64"
+Keyed = tuple[ir.Expr, ir.Expr]  # a logit and its key
 _BUCKETS = 128
 _RUN = 4  # neighbouring tokens that go to one part, or keys that are loaded together
 _SIGN, _INFINITY, _NAN = 1 << 31, 0x7F800000, 0x7FC00000
@@ -149,28 +150,43 @@ class SelectParts(Recipe[selection.SelectParts]):
         depth = ceil_div(kernel.width, kernel.parts * _BUCKETS)
         with w.launch(min(_BUCKETS, self.target.max_group_size)) as (part, item):
             first = w.let((div(item, _RUN) * kernel.parts + part) * _RUN + mod(item, _RUN), "first")
-            places = range(0, depth * _BUCKETS, w.group_size)
-            tokens = [w.let(first + place * kernel.parts, "token") for place in places]
             ranking = _Ranking(w, kernel.count, kernel.count * depth)
-            logits = self._penalised(w, tokens)
-            keys = [key_of(w, logits[number], token) for number, token in enumerate(tokens)]
-            own = _BUCKETS // w.group_size
+            own, keyed = _BUCKETS // w.group_size, self._keyed(w, first, depth)
             heads = w.private(own, tirx.const(0, KEY))
-            for number, key in enumerate(keys):
+            for number, (_, key) in enumerate(keyed()):
                 heads[number % own] = tirx.max(heads[number % own], key)
             ranking.rank_heads([heads[number] for number in range(own)], _BUCKETS)
-            mass = real(0)
-            for number, key in enumerate(keys):
-                mass = w.let(mass + ranking.weight(logits[number]))
+            mass = w.private(1, real(0))
+            for logit, key in keyed():
+                mass[0] = mass[0] + ranking.weight(logit)
                 with w.when(key >= ranking.bar):
                     ranking.enter(key)
 
             def store(row: Index, value: ir.Expr) -> None:
                 parts.store(row * kernel.parts + part, value)
 
-            ranking.finish(
-                mass, store, lambda whole: store(kernel.count, bits_as("uint32", whole).astype(KEY))
-            )
+            def store_mass(whole: ir.Expr) -> None:
+                store(kernel.count, bits_as("uint32", whole).astype(KEY))
+
+            ranking.finish(mass[0], store, store_mass)
+
+    def _keyed(self, w: Writer, first: ir.Expr, depth: int) -> Callable[[], Iterable[Keyed]]:
+        """Passes over the item's tokens. A phone lacks the registers to keep them in between."""
+
+        def read(start: Index, count: int) -> list[Keyed]:
+            places = range(0, count * _BUCKETS, w.group_size)
+            tokens = [w.let(start + place * self.kernel.parts, "token") for place in places]
+            logits = self._penalised(w, tokens)
+            return [(logits[at], key_of(w, logits[at], token)) for at, token in enumerate(tokens)]
+
+        def read_again() -> Iterable[Keyed]:
+            with w.loop(depth, unroll=1) as step:
+                yield from read(first + step * (_BUCKETS * self.kernel.parts), 1)
+
+        if self.target.is_phone:
+            return read_again
+        kept = read(first, depth)
+        return lambda: kept
 
     def _penalised(self, w: Writer, tokens: list[ir.Expr]) -> Array:
         width, words = self.kernel.width, w.size("seen_words")

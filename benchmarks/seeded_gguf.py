@@ -33,15 +33,15 @@ MODELS = {
     "Qwen3-30B-A3B": Sizes(48, 2048, 32, 4, 128, 768, 151936, False, experts=128, used=8),
 }
 TINY = Sizes(2, 64, 4, 2, 16, 96, 640)
-# A mixture's layers add so little that a token's own embedding decides its experts.
-_MIXTURE_GAIN = 0.01
+# With routes, layers add so little that a token's own embedding decides its experts.
+_ROUTED_GAIN = 0.01
 
 
 def write(path: Path, sizes: Sizes, routes: np.ndarray | None = None) -> None:
     """A tensor at a time, so that a large file needs little memory.
 
     With `routes`, [steps, layers, experts], token number t ranks the experts of step t first.
-    Later tokens choose at random.
+    Later tokens choose at random. The logits of such a file say little about its experts' answers.
     """
     writer = gguf.GGUFWriter(path, "qwen3moe" if sizes.experts else "llama")
     writer.add_block_count(sizes.layers)
@@ -67,10 +67,13 @@ def write(path: Path, sizes: Sizes, routes: np.ndarray | None = None) -> None:
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, shape, kind in tensors:
-        is_layer = sizes.experts and kind is Kind.Q4_0
-        gain = _MIXTURE_GAIN if is_layer else sizes.width**0.5 if name == "token_embd" else 1
-        values = _values(rng, shape, kind, gain if sizes.experts else 1)
-        writer.write_tensor_data(values if routes is None else _routed(name, values, routes))
+        if routes is None:
+            writer.write_tensor_data(_values(rng, shape, kind, 1))
+            continue
+        gain = (
+            _ROUTED_GAIN if kind is Kind.Q4_0 else sizes.width**0.5 if name == "token_embd" else 1
+        )
+        writer.write_tensor_data(_routed(name, _values(rng, shape, kind, gain), routes))
     writer.close()
 
 

@@ -42,8 +42,10 @@ class Pointwise(Rule):
         quads = b * m * ceil_div(n, LANES)
         has_texture = any(each.storage is Storage.TEXTURE for each in kernel.operands)
         shares_texels = has_texture and quads >= 2 * self.target.busy_items
+        # A large group could get wide waves for halves, and so fewer.
+        is_narrow = self.target.is_phone and self.target.capabilities.half_arithmetic
         return {
-            "items": min(128, self.target.max_group_size),
+            "items": min(64 if is_narrow else 128, self.target.max_group_size),
             "rows": 2 if shares_texels and m > 1 else 1,
         }
 

@@ -61,8 +61,8 @@ def doctor(
 ) -> None:
     """Check each kind of kernel on each API, time the routes from flash, and write a report."""
     target = target or ("gpu" if package is None else target_of(runtime.inspect(package).target))
-    values = {"budget": budget and f"{parse_size(budget)}B", "api": api, "device": device}
-    values |= {"only": only, "folder": folder and str(folder), "output": output and str(output)}
+    values: dict[str, object] = {"budget": budget and f"{parse_size(budget)}B", "api": api}
+    values |= {"device": device, "only": only, "folder": folder, "output": output}
     arguments = [f"--{name}={value}" for name, value in values.items() if value is not None]
     arguments += ["--json"] * as_json + ([] if package is None else [str(package.absolute())])
     with tempfile.TemporaryDirectory(prefix="flashmem-") as scratch:
@@ -70,7 +70,7 @@ def doctor(
         status = subprocess.run([program, *arguments], check=False).returncode
     if status < 0:
         raise Error(
-            f"the driver ended the doctor with signal {-status}, in the last check that it printed; "
-            "try the other API with --api, or other checks with --only"
+            f"the driver ended the doctor with signal {-status}, in the last check that it "
+            "printed; try the other API with --api, or other checks with --only"
         )
     raise Exit(status)

@@ -179,8 +179,8 @@ class PackageBuilder:
 def _outside_arena(flow: Flow) -> dict[tvm.ir.GlobalVar, set[int]]:
     """For each function, the operands that some launch has in a page or in the state."""
     found, states = defaultdict(set), set(flow.states)
-    for call in flow.calls:
-        for at, operand in enumerate(call.operands if isinstance(call, Call) else ()):
+    for call in (each for each in flow.calls if isinstance(each, Call)):
+        for at, operand in enumerate(call.operands):
             if not isinstance(operand, Storage) or operand in states:
                 found[call.kernel.function].add(at)
     return found

@@ -66,7 +66,7 @@ def _experts(net: Net, x: Rows, block: Mixture, routed: _Routed) -> Rows:
     activation = Activation(first.activation)
     if first.clamp or net.stock.encoding(first.gate.matrix) == net.stock.encoding(first.up.matrix):
         both = [(each.gate, each.up) for each in block.experts]
-        ending = {"activation": activation, "is_gated": True, "clamp": first.clamp}
+        ending: dict[str, Any] = {"activation": activation, "is_gated": True, "clamp": first.clamp}
         y = _chosen(net, x, both, owner, routed, routed.used, **ending)
     else:
         # A launch comes between these and the last product, which so needs pages of its own.

@@ -23,5 +23,5 @@ def attachments(
     """Both are in the entry's order. Answers are stored as float64, and NaN stands for any."""
     return {
         "inputs": b"".join(each.tobytes() for each in inputs.values()),
-        "expected": b"".join(np.float64(each).tobytes() for each in expected.values()),
+        "expected": b"".join(np.array(each, np.float64).tobytes() for each in expected.values()),
     }

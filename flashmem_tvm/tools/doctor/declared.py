@@ -83,9 +83,9 @@ def _in_8_bits() -> tuple[np.ndarray, np.ndarray]:
     codes = np.rint(_normal(_TOKENS, _COLUMNS // BLOCK, BLOCK) * 20).astype(np.int8)
     codes[..., 0] = 127
     sums = codes.reshape(_TOKENS, -1, 2, BLOCK // 2).sum(3)
-    floats = np.float32(np.dstack([np.ones(sums.shape[:2]), sums, sums.sum(2)]))
+    floats = np.array(np.dstack([np.ones(sums.shape[:2]), sums, sums.sum(2)]), np.float32)
     words = np.dstack([codes.view(np.uint32), floats.view(np.uint32)])
-    return np.float32(codes).reshape(_TOKENS, -1), words.reshape(_TOKENS, -1)
+    return np.array(codes, np.float32).reshape(_TOKENS, -1), words.reshape(_TOKENS, -1)
 
 
 def _integer_product() -> Case:
@@ -112,7 +112,7 @@ def _rows() -> Iterator[Case]:
     best = np.argsort(-logits)[:8]
     operands = {"x": logits, "sampling": np.ones(2, np.float32), "seen": np.zeros(1, np.uint32)}
     operands["parts"] = np.zeros(parts.parts_bytes // 4, np.float32)
-    y = np.float32([*[np.nan] * 8, *logits[best], np.exp(logits - logits.max()).sum()])
+    y = np.array([*[np.nan] * 8, *logits[best], np.exp(logits - logits.max()).sum()], np.float32)
     yield Case(
         [parts, selection.JoinSelection(parts)],
         operands,
@@ -124,8 +124,8 @@ def _rows() -> Iterator[Case]:
 def _attention() -> Iterator[Case]:
     length, size, start = 70, 16, 70 - _TOKENS
     attention, heads = d.Attention(d.Cache(1, size, length, d.CacheType.FP16), 2), d.Heads(2, 1.0)
-    cache, q = np.float16(_normal(length, 2 * size)), _normal(_TOKENS, 2, size) / 2
-    keys, values = np.split(np.float32(cache), 2, 1)
+    cache, q = np.array(_normal(length, 2 * size), np.float16), _normal(_TOKENS, 2, size) / 2
+    keys, values = np.split(np.array(cache, np.float32), 2, 1)
     is_seen = np.arange(length) <= np.arange(start, length)[:, None, None]
     scores = np.where(is_seen, q @ keys.T, -np.inf)
     y, sizes = _softmax(scores) @ values, {"start": start, "tokens": _TOKENS}
@@ -147,7 +147,7 @@ def _attention() -> Iterator[Case]:
 def _experts() -> Iterator[Case]:
     logits = _normal(_TOKENS, 12)
     best = np.argsort(-logits)[:, :2]
-    weights = np.float32(_softmax(np.take_along_axis(logits, best, 1)))
+    weights = np.array(_softmax(np.take_along_axis(logits, best, 1)), np.float32)
     yield Case(
         [choices.Route(12, 2)],
         {"x": logits},
@@ -163,8 +163,8 @@ def _experts() -> Iterator[Case]:
         {"tokens": _TOKENS},
     )
 
-    chosen, x = np.int32([1, 0, 0, 1, 1]), _normal(_TOKENS, _COLUMNS)
-    tally = np.int32([2, 3, 0, 2, *np.argsort(chosen, kind="stable")])
+    chosen, x = np.array([1, 0, 0, 1, 1], np.int32), _normal(_TOKENS, _COLUMNS)
+    tally = np.array([2, 3, 0, 2, *np.argsort(chosen, kind="stable")], np.int32)
     yield Case([choices.Tally(2)], {"choices": chosen}, {"tally": tally}, {"pairs": _TOKENS})
     (product, first, one), (_, second, other) = _matrix("Q8_0"), _matrix("Q8_0", seed=1)
     matrices = np.stack([one, other])[chosen]
@@ -198,34 +198,34 @@ def _recurrences() -> Iterator[Case]:
         key, state = key / np.linalg.norm(key), state * np.exp(-np.logaddexp(0, keep))
         state += np.outer(key, (value - key @ state) * sigmoid(step))
         y.append(query / np.linalg.norm(query) @ state / np.sqrt(8))
-    operands |= {"decay": decay, "strength": strength, "rates": np.float32([-1])}
+    operands |= {"decay": decay, "strength": strength, "rates": np.array([-1], np.float32)}
     yield Case([recurrence.DeltaRule(1, 1, 8, 8)], operands, {"y": np.array(y)}, sizes)
 
 
 def _ordering() -> Iterator[Case]:
-    keys = np.int32(np.random.default_rng(0).integers(20, size=32))
+    keys = np.array(np.random.default_rng(0).integers(20, size=32), np.int32)
     runs = np.concatenate([at + np.argsort(keys[at : at + 16], kind="stable") for at in (0, 16)])
     given, merged = (
-        np.int32([keys[e], e]).T.ravel() for e in (runs, np.argsort(keys, kind="stable"))
+        np.array([keys[e], e], np.int32).T.ravel() for e in (runs, np.argsort(keys, kind="stable"))
     )
     sizes = {"rows": 1, "length": 32, "runs": 2, "span": 16, "width": 16, "merged": 32, "steps": 6}
     yield Case([ordering.MergeRuns()], {"x": given}, {"y": merged}, sizes)
-    last = np.int32([max(np.flatnonzero(keys == key), default=-1) for key in range(20)])
+    last = np.array([max(np.flatnonzero(keys == key), default=-1) for key in range(20)], np.int32)
     yield Case(
         [ordering.Collect()], {"x": merged}, {"y": last}, sizes | {"keys": 20, "x_stride": 0}
     )
     # The second box covers most of the first, and the third lies apart. The rest of `y` is scratch.
     boxes, scores = (
-        np.float32([[0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 8, 8]]),
-        np.float32([0.5, 0.9, 0.1]),
+        np.array([[0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 8, 8]], np.float32),
+        np.array([0.5, 0.9, 0.1], np.float32),
     )
     operands = {
         "boxes": boxes,
         "scores": scores,
-        "limits": np.float32([0.5]),
+        "limits": np.array([0.5], np.float32),
         "y": np.zeros(6, np.int32),
     }
-    picks = np.float32([1, 2, -1, *[np.nan] * 3])
+    picks = np.array([1, 2, -1, *[np.nan] * 3], np.float32)
     yield Case(
         [ordering.Suppress()],
         operands,
@@ -233,5 +233,5 @@ def _ordering() -> Iterator[Case]:
         {"rows": 1, "length": 3, "classes": 1, "most": 3},
     )
     sizes = {"count": 4, "stream": 0, "step": 0, "outer_step": 0}
-    uniform = (np.uint32(_PHILOX_OF_ZERO) >> 8) / 2**24
+    uniform = (np.array(_PHILOX_OF_ZERO, np.uint32) >> 8) / 2**24
     yield Case([Noise(is_normal=False)], {"seed": np.zeros(2, np.uint32)}, {"y": uniform}, sizes)

@@ -33,7 +33,7 @@ def checks(target: str) -> Iterator[Check]:
         """Weights that codes hold exactly: every group of rows has both ends of the range."""
         values = random.integers(least, most, (128, columns), endpoint=True)
         values[::32], values[1::32] = least, most
-        return {"w": np.float32(values / 64)}
+        return {"w": np.array(values / 64, np.float32)}
 
     def check(
         name: str, text: str, x: np.ndarray, constants: Mapping[str, np.ndarray], **flags: str
@@ -57,7 +57,7 @@ def checks(target: str) -> Iterator[Check]:
     yield dataclasses.replace(half, needs="fp16", tolerance=1e-2)
     if Options.parse(target=target).target.is_phone:
         yield check("matmul-textured", _PRODUCT, normal(36, 64), {"w": normal(64, 40)})
-    taps = {"w": np.float32(np.float16(normal(24, 16, 3, 3)))}
+    taps = {"w": np.array(np.array(normal(24, 16, 3, 3), np.float16), np.float32)}
     yield check("graph-convolution", _TURNED + _PADDED.format(""), image, taps, weights="fp16")
     yield check(
         "depthwise", _TURNED + _PADDED.format(", group = 16"), image, {"w": normal(16, 1, 3, 3)}

@@ -44,7 +44,7 @@ def check_of(case: Case, target: Target) -> Check:
         for n, x in case.expected.items()
     }
     arrays |= case.operands
-    sizes = {f"{name}_stride": x.shape[1] for name, x in arrays.items() if x.ndim == 2}
+    sizes = {f"{name}_stride": len(x[0]) for name, x in arrays.items() if x.ndim == 2}
     writer = Writer(file := io.BytesIO())
     places: dict[str, Place] = {}
     tensors: dict[str, program.Tensor] = {}

@@ -1,5 +1,11 @@
 """`flashmem demo`."""
 
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
 from flashmem_tvm import runtime
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import note_fallback, print_json, print_table, progress_bars
@@ -10,15 +16,53 @@ _TOLERANCE = 1e-4
 
 
 def demo(
-    budget: flags.Budget = "16MiB", device: flags.Device = None, as_json: flags.Json = False
+    budget: flags.Budget = "16MiB",
+    device: flags.Device = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Ask a language model a question instead.")
+    ] = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Download a sentence encoder, stream it through a small budget, and check the answer."""
-    from flashmem_tvm.tools.demo import MODEL, QUESTION, run_demo
-
     with runtime.Engine(budget, device) as engine:
         note_fallback(device, engine.device)
+        is_right = _chat(engine, as_json) if chat else _encode(engine, budget, as_json)
+    if not is_right:
+        raise Error("the answer is wrong on this device; please report its name and driver")
+
+
+def _chat(engine: runtime.Engine, as_json: bool) -> bool:
+    from flashmem_tvm.tools.chat_demo import MODEL, QUESTION, ask, compile_model
+
+    def say(text: str) -> None:
+        if not as_json:
+            print(text, end="", flush=True)
+
+    with tempfile.TemporaryDirectory(prefix="flashmem-") as folder:
         with progress_bars() as progress:
-            result = run_demo(engine, progress)
+            package, original = compile_model(Path(folder), progress)
+        say(f"{MODEL.removeprefix('hf:')} on {engine.device_name}\n\n> {QUESTION}\n")
+        result = ask(engine, package, original, say)
+    if as_json:
+        print_json(result)
+    else:
+        print("\n")
+        print_table(
+            [
+                ("Weights", format_size(result.weight_bytes)),
+                ("Peak memory", format_size(result.peak_bytes)),
+                ("Speed", f"{result.tokens_per_second:.1f} tokens a second"),
+                ("Same as numpy's", f"{result.agreeing} of {result.tokens} tokens"),
+            ]
+        )
+    return result.agreeing == result.tokens > 0
+
+
+def _encode(engine: runtime.Engine, budget: str | None, as_json: bool) -> bool:
+    from flashmem_tvm.tools.demo import MODEL, QUESTION, run_demo
+
+    with progress_bars() as progress:
+        result = run_demo(engine, progress)
     if as_json:
         print_json(result)
     else:
@@ -33,5 +77,4 @@ def demo(
         print_table([("Budget", "Peak memory", "Read each run", "Time"), *rows])
         print(f"\nError against onnxruntime: {result.error:.1e}")
         print(f"Same bits at both budgets: {'yes' if result.same_bits else 'NO'}")
-    if not result.same_bits or result.error > _TOLERANCE:
-        raise Error("the answer is wrong on this device; please report its name and driver")
+    return result.same_bits and result.error <= _TOLERANCE

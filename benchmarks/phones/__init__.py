@@ -1,0 +1,1 @@
+"""What Mesa's Adreno and Mali compilers make of the kernels: static counts, never a speed."""

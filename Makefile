@@ -6,11 +6,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 OPTIMUM := $(abspath build/optimum/bin)
+INTEL := $(abspath build/intel)
 KOTLIN := $(abspath build/kotlin)
 MISSING_JDK := $(if $(shell command -v javac),,default-jdk-headless)
 JDK = $(abspath $(realpath $(shell command -v javac))/../..)
 NATIVE := CMakeLists.txt $(shell find runtime -type f)
-CXX_FILES := $(shell find runtime tests -name '*.cc' -o -name '*.c' -o -name '*.h')
+CXX_FILES := $(shell find runtime tests benchmarks -name '*.cc' -o -name '*.c' -o -name '*.h')
 
 # Command lines from here on use the fallback driver, if `driver` had to install it.
 WITH_DRIVER := if [ -f $(VENV)/driver.env ]; then . $(VENV)/driver.env; fi;
@@ -25,10 +26,11 @@ endef
 
 .NOTPARALLEL:
 .PHONY: demo test test-models test-installs test-kotlin test-aarch64 test-pinned node-tests explore fuzz
+.PHONY: phone-stats test-phones
 .PHONY: test-vulkan stress bench-peers lint format install driver lint-tools test-tools test-packages clean
 
 demo: driver
-	$(WITH_DRIVER) $(BIN)/flashmem demo
+	$(WITH_DRIVER) $(BIN)/flashmem demo --chat
 
 test: test-tools
 	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_FLAGS)
@@ -69,6 +71,18 @@ test-aarch64: test-tools
 	[ -x build/aarch64/run ] || tests/aarch64/make-root.sh build/aarch64 $(BIN)/python
 	$(BIN)/pytest tests/aarch64/qemu_checks.py $(PYTEST_FLAGS)
 
+# Phones' schedules: under the compiler's tests, and in real half arithmetic at full size.
+test-phones: test-tools $(INTEL)/vendors
+	FLASHMEM_TEST_TARGET=adreno $(BIN)/pytest -n auto --dist worksteal \
+	  $(addprefix tests/,compiler frontends passes) $(PYTEST_FLAGS)
+	OCL_ICD_VENDORS=$(INTEL)/vendors LD_LIBRARY_PATH=$(INTEL)/lib \
+	  $(BIN)/pytest -s tests/schedules/phone_checks.py $(PYTEST_FLAGS)
+
+$(INTEL)/vendors:
+	$(PYTHON) -m venv $(INTEL)
+	$(INTEL)/bin/pip install --quiet --disable-pip-version-check intel-opencl-rt intel-cmplr-lib-rt
+	mkdir $@ && echo $(INTEL)/lib/libintelocl.so > $@/intel.icd
+
 # Every ONNX node case that has ever passed.
 test-pinned: test-tools
 	oclgrind $(BIN)/python -m tests.frontends.operator_table --check
@@ -89,8 +103,16 @@ stress: test-tools
 
 # Needs a GPU with OpenCL and Vulkan. `python -m benchmarks.publish` puts a result in the docs.
 bench-peers: $(VENV)/.test
+	$(call debian,libvulkan-dev)
 	$(PIP) --no-deps --ignore-requires-python -r benchmarks/peers/requirements.txt
 	$(BIN)/python -m benchmarks.peers build/peers --json build/peers.json $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.peers.half build/peers --json build/peers_half.json $(BENCH_FLAGS)
+
+# Mesa's compilers for Adreno and Mali, from Debian sid's packages. Nothing is installed from there.
+phone-stats: $(VENV)/.test
+	$(call debian,gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+	benchmarks/phones/make-roots.sh build/mesa
+	$(BIN)/python -m benchmarks.phones build/mesa build/phones --json build/phones.json $(BENCH_FLAGS)
 
 lint: lint-tools
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.contender import Contender
+from benchmarks.peers.contender import HALF_TOLERANCES, Contender
 from benchmarks.peers.convert import converted
 from benchmarks.peers.engines import OURS, PEERS
 from benchmarks.peers.preparing import prepare
@@ -23,7 +23,7 @@ BUDGETS_MIB = {
     "plain_gpt2": 48,
 }
 BOTH, HALF = "--api both", "--api vulkan --weights fp16 --arithmetic fp16"
-REPEATS, HALF_TOLERANCE = 3, 1e-2
+REPEATS = 3
 
 
 def _compare(workspace: Workspace, model: str, caches: Path) -> dict[str, Any]:
@@ -39,12 +39,10 @@ def _compare(workspace: Workspace, model: str, caches: Path) -> dict[str, Any]:
         for api in ("opencl", "vulkan")
     ]
     half = subject(OURS, workspace.package(Build(model, HALF)), budget=budget, api="vulkan")
-    others = [Contender("half", half, HALF_TOLERANCE)]
+    others = [Contender("half", half, HALF_TOLERANCES)]
     for peer, engine in PEERS.items():
-        path, options = (
-            converted(workspace.onnx(Build(model)), peer),
-            next(iter(engine.settings.values())),
-        )
+        path = converted(workspace.onnx(Build(model)), peer)
+        options = next(iter(engine.settings.values()))
         others.append(Contender(peer, subject(peer, path, **options)))
     for each in ours + others:
         each.measure("first ever", x, y, None)

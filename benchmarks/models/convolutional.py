@@ -163,8 +163,9 @@ class Yolo(nn.Module):
         batch, _, height, width = x.shape
         rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
         anchors = torch.stack([columns, rows]).flatten(1) + 0.5
+        steps = torch.arange(self.bins, dtype=x.dtype)  # pnnx would store integers' bits as floats.
         chances = self.boxes[level](x).view(batch, 4, self.bins, -1).softmax(2)
-        before, after = (chances * torch.arange(self.bins)[:, None]).sum(2).chunk(2, 1)
+        before, after = (chances * steps[:, None]).sum(2).chunk(2, 1)
         boxes = torch.cat([anchors + (after - before) / 2, before + after], 1)
         # Boxes are fractions of the image, so that they do not dwarf the scores in an error figure.
         return torch.cat([boxes / width, self.scores[level](x).flatten(2).sigmoid()], 1)

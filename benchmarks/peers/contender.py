@@ -17,7 +17,7 @@ from flashmem_tvm.tools.bench.meters import NvidiaCards
 # A peer's other settings are measured in full only if they beat its first by this much somewhere.
 _WORTHWHILE = 1.05
 # A peer is held to less than we are, so that none is left out over its rounding.
-_OUR_TOLERANCE, _PEER_TOLERANCE = 1e-4, 1e-2
+TOLERANCES, HALF_TOLERANCES = (1e-4, 1e-2), (1e-2, 1e-1)  # ours, and a peer's
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Contender:
 
     setting: str
     subject: Subject
-    our_tolerance: float = _OUR_TOLERANCE
+    tolerances: tuple[float, float] = TOLERANCES
     probes: dict[str, list[Probe]] = field(default_factory=dict)
     failure: str | None = None
 
@@ -39,9 +39,7 @@ class Contender:
             for path in subject.path.parent.glob(f"{subject.path.name}*"):
                 (page_cache.evict if start == "evicted" else page_cache.cache)(path)
             result = probe(subject, x, y, cards, is_first=start == "first ever")
-            if not result.error <= (
-                self.our_tolerance if subject.engine == OURS else _PEER_TOLERANCE
-            ):
+            if not result.error <= self.tolerances[subject.engine != OURS]:
                 raise flashmem.Error(f"gave a wrong answer, with error {result.error:.1e}")
             self.probes.setdefault(start, []).append(result)
         except flashmem.Error as error:
@@ -66,6 +64,7 @@ class Contender:
             "first_ever_ms": first.cold_ms,
             "cold_cached_ms": _median(each.cold_ms for each in cached),
             "cold_evicted_ms": _median(each.cold_ms for each in evicted),
+            "cached_samples_ms": [each.cold_ms for each in cached],
             "evicted_samples_ms": [each.cold_ms for each in evicted],
             "memory_bytes": _median(each.memory_bytes for each in cached + evicted),
             "resident_ms": first.resident_ms,

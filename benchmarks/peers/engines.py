@@ -1,6 +1,7 @@
-"""Each engine behind one interface, in float32, for models with one input and one output."""
+"""Each engine behind one interface, for models with one input and one output."""
 
 import importlib.metadata
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,16 @@ class Engine(ABC):
     settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
     # More of them, which change only convolutions.
     convolution_settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # Each of these is tried with each of the others, on a model whose weights are float16.
+    half_settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {"half": {}}
+
+    @classmethod
+    def tried(cls, is_half: bool, is_convolutional: bool) -> dict[str, Mapping[str, Any]]:
+        settings = {**cls.settings, **(cls.convolution_settings if is_convolutional else {})}
+        if not is_half:
+            return settings
+        pairs = itertools.product(cls.half_settings.items(), settings.items())
+        return {f"{name}, {half}": {**own, **more} for (half, more), (name, own) in pairs}
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         self.path, self.options = path, options
@@ -62,7 +73,7 @@ class FlashMem(Engine):
         self._engine.set_budget(None)
 
     def describe(self) -> str:
-        return f"{super().describe()} on {self._engine.device_name}"
+        return f"{super().describe()} on {self._engine.device_name}, with {self._engine.stats.api}"
 
 
 class OnnxRuntime(Engine):
@@ -108,6 +119,9 @@ class Ncnn(Engine):
 
     distribution = "ncnn"
     convolution_settings: ClassVar = {"no Winograd": {"use_winograd_convolution": False}}
+    _STORAGE: ClassVar = {"use_fp16_packed": True, "use_fp16_storage": True}
+    _ARITHMETIC: ClassVar = _STORAGE | {"use_fp16_arithmetic": True}
+    half_settings: ClassVar = {"half arithmetic": _ARITHMETIC, "half storage": _STORAGE}
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         super().__init__(path, options)
@@ -116,6 +130,8 @@ class Ncnn(Engine):
         self._ncnn = ncnn
 
     def start(self) -> None:
+        # Left to itself, it opens what VK_DRIVER_FILES names, and so passes by the loader's layers.
+        self._ncnn.create_gpu_instance("libvulkan.so.1")
         if not self._ncnn.get_gpu_count():
             raise RuntimeError("ncnn finds no GPU; install a Vulkan loader and driver")
         self._index = self._ncnn.get_default_gpu_index()
@@ -123,8 +139,10 @@ class Ncnn(Engine):
 
     def load(self, x: np.ndarray) -> None:
         self._net = self._ncnn.Net()
-        halves = (f"use_fp16_{each}" for each in ("packed", "storage", "arithmetic"))
-        options = {"use_vulkan_compute": True, **dict.fromkeys(halves, False), **self.options}
+        options = dict.fromkeys(self._ARITHMETIC, False) | {
+            "use_vulkan_compute": True,
+            **self.options,
+        }
         for name, value in options.items():
             setattr(self._net.opt, name, value)
         if self._net.load_param(str(self.path)) or self._net.load_model(f"{self.path}.data"):
@@ -151,6 +169,7 @@ class LiteRt(Engine):
     """
 
     distribution = "ai-edge-litert"
+    half_settings: ClassVar = {"half arithmetic": {"enforce_f32": False}, "half weights": {}}
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         super().__init__(path, options)

@@ -10,14 +10,20 @@ from benchmarks.peers.engines import PEERS
 from benchmarks.workspace import Build, Workspace, python
 
 
-def prepare(workspace: Workspace, builds: Sequence[Build]) -> None:
+def prepare(workspace: Workspace, builds: Sequence[Build], is_half: bool = False) -> None:
     if "--pretrained" in workspace.size_flags:
         raise flashmem.Error("these models have only seeded weights; leave out --pretrained")
     workspace.prepare(builds)
 
     def convert(peer: str, source: Path) -> None:
-        if not converted(source, peer).exists():
-            python("benchmarks.peers.convert", peer, source, *workspace.size_flags)
+        if not converted(source, peer, is_half).exists():
+            python(
+                "benchmarks.peers.convert",
+                peer,
+                source,
+                *workspace.size_flags,
+                *["--half"] * is_half,
+            )
 
     sources = dict.fromkeys(map(workspace.onnx, builds))
     with ThreadPoolExecutor(workspace.jobs) as pool:

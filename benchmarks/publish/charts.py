@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.peers.engines import OURS
-from benchmarks.publish.tables import Result, best, contenders
+from benchmarks.publish.cells import Result
+from benchmarks.publish.peers import best, contenders
 
-_OUR_COLOURS, _OTHER_COLOURS = ("#0b63c5", "#7db4f0"), ("#55595f", "#8d939b", "#c3c8cf")
+_OUR_COLOURS, _OTHER_COLOURS = ("#0b63c5", "#7db4f0", "#0a9396"), ("#55595f", "#8d939b", "#c3c8cf")
 _STYLE = {"svg.hashsalt": "flashmem", "svg.fonttype": "none", "font.size": 9}
 
 

@@ -1,20 +1,12 @@
 """Each benchmark's result as Markdown."""
 
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from benchmarks.peers.engines import OURS
 from benchmarks.publish.cells import Result, megabytes, number, table
 from benchmarks.publish.language import chat, experts, experts_resident
-
-_CELLS = {
-    "cold_cached_ms": "Cold cached, ms",
-    "cold_evicted_ms": "Cold evicted, ms",
-    "memory_bytes": "Memory, MB",
-    "resident_ms": "Resident, ms",
-    "first_ever_ms": "First ever, ms",
-    "resident_millijoules": "Energy of a resident run, mJ",
-}
+from benchmarks.publish.peers import peers
+from benchmarks.publish.phones import phones
 
 
 def _median(samples: Sequence[float]) -> str:
@@ -23,48 +15,6 @@ def _median(samples: Sequence[float]) -> str:
 
 def _error(error: float) -> str:
     return f"{error:.2f}" if error >= 0.1 else f"{error:.1e}".replace("e-0", "e-")
-
-
-def best(settings: Iterable[Result], cell: str) -> float | None:
-    """The lowest figure of the settings that ran and gave the right answer."""
-    return min((each[cell] for each in settings if each.get(cell) is not None), default=None)
-
-
-def contenders(model: Result) -> dict[str, list[Result]]:
-    """Each of our packages stands alone, where a peer has all its settings to choose from."""
-    engines = model["engines"]
-    ours = {f"{OURS}, {name}": [figures] for name, figures in engines[OURS].items()}
-    return ours | {name: list(each.values()) for name, each in engines.items() if name != OURS}
-
-
-def peers(result: Result) -> str:
-    parts, notes = [], {}
-    for name, model in result["models"].items():
-        entries = contenders(model)
-        theirs = [s for label, each in entries.items() if not label.startswith(OURS) for s in each]
-        first, rows = next(iter(entries)), []
-        for cell, title in _CELLS.items():
-            unit = 1e6 if cell.endswith("bytes") else 1
-            figures = [number(best(each, cell), unit) for each in entries.values()]
-            ours, rival = best(entries[first], cell), best(theirs, cell)
-            if any(figures):
-                rows.append([title, *figures, number(rival / ours) if ours and rival else ""])
-            if cell == "cold_evicted_ms" and model["floor_ms"]:
-                ratios = (number(best(each, cell), model["floor_ms"]) for each in entries.values())
-                rows.append(["Over the floor", *ratios, ""])
-        budget, floor = model["budget_bytes"] >> 20, number(model["floor_ms"]) or "unknown"
-        parts.append(
-            f"`{name}`, in {budget} MiB. The floor is {floor} ms, and reading for use takes "
-            f"{_median(model['used_read_samples_ms'])} ms."
-        )
-        parts.append(table(["", *entries, "Best peer / ours"], rows))
-        for engine, settings in model["engines"].items():
-            for setting, figures in settings.items():
-                failed = f"{engine} with the setting `{setting}` failed, and is left out"
-                notes.setdefault(figures.get("description", failed), {})[f"`{name}`"] = None
-    listed = "\n".join(f"- {note} ({', '.join(models)})" for note, models in notes.items())
-    device_memory = "" if result["counts_device_memory"] else " Memory is the host's alone."
-    return "\n\n".join([f"On {result['device']}.{device_memory}", *parts, listed])
 
 
 def apis(result: Result) -> str:
@@ -242,5 +192,6 @@ TABLES: dict[str, Callable[[Result], str]] = {
         experts,
         experts_resident,
         sharing,
+        phones,
     )
-}
+} | {"peers_half": peers}

@@ -1,7 +1,7 @@
 """The docs say what the results say."""
 
 from benchmarks.publish.page import PAGE, filled, read_results
-from benchmarks.publish.tables import peers
+from benchmarks.publish.peers import peers
 
 
 def test_the_performance_page_has_every_result_as_it_is_now():
@@ -19,10 +19,11 @@ def test_one_package_of_ours_meets_each_peers_best_setting_for_each_cell():
         "one": {"a": figures(400, 90), "b": figures(900, 60), "c": {"failure": "wrong"}},
         "two": {"a": figures(300, 120)},
     }
+    engines["FlashMem"]["Vulkan"] = figures(75, 20) | {"cached_samples_ms": [80, 75, 60]}
     model = {"budget_bytes": 1 << 20, "floor_ms": 25, "engines": engines}
     model["used_read_samples_ms"] = [30]
     text = peers({"device": "a GPU", "counts_device_memory": True, "models": {"m": model}})
-    assert "| Cold cached, ms | 100 | 50 | 400 | 300 | 3.0 |" in text
-    assert "| Resident, ms | 30 | 40 | 60 | 120 | 2.0 |" in text
+    assert "| Cold cached, ms | 100 | 50 | 75 (60 to 80) | 400 | 300 | 3.0, 4.0 |" in text
+    assert "| Resident, ms | 30 | 40 | 20 | 60 | 120 | 2.0, 3.0 |" in text
     assert "one with the setting `c` failed" in text
     assert "Energy" not in text

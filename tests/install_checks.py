@@ -36,6 +36,8 @@ COMMANDS = {
         "flashmem report m.fmem --profile adreno-750 -o m.html",
         "flashmem export m.fmem -o sdk",
         "flashmem demo",
+        "flashmem demo --chat",
+        "flashmem doctor m.fmem --only softmax",
         "python tutorials/first_model.py",
         "python tutorials/tvm_pass.py",
     ],

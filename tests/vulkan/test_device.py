@@ -15,8 +15,11 @@ import pytest
 import flashmem_tvm as flashmem
 from flashmem_tvm.package.file import read_program, replace_program
 from flashmem_tvm.package.program import Format
+from tests.frontends.harness import assert_close, run_onnxruntime
 from tests.runtime.builds import SOURCE, build
 from tests.runtime.packages import number, write_chain
+from tests.schedules.test_phone import textured
+from tests.small_models import dense
 from tests.vulkan.mode import ON_VULKAN, VALIDATION, is_complaint
 from tests.vulkan.spy import ROLES
 
@@ -99,17 +102,24 @@ def test_every_function_can_fail_and_the_engine_goes_on(chain_for, vulkan_spy, t
             assert "Vulkan" in str(error)
             return action()
 
-    def live():
+    def live(path, inputs, check):
         with twice(lambda: flashmem.Engine(host=vulkan_spy.host, api="vulkan")) as engine:
-            model = twice(lambda: engine.load(sample.path))
-            sample.check(twice(lambda: model.run_traced(sample.inputs))[0])
+            model = twice(lambda: engine.load(path))
+            check(twice(lambda: model.run_traced(inputs))[0])
             for _ in range(3):
-                sample.check(twice(lambda: model.run(sample.inputs)))
+                check(twice(lambda: model.run(inputs)))
+
+    graph, inputs = dense(1, rows=16, width=16)
+    textured(graph, viewing := tmp_path / "viewing.fmem", api="vulkan")
+    expected = run_onnxruntime(graph, inputs)
 
     for name, call in itertools.product(names, (1, 2, 5)):
         vulkan_spy.only, vulkan_spy.calls, vulkan_spy.fail_at = f"vk{name}".encode(), 0, call
         shutil.rmtree(tmp_path / "kernels", ignore_errors=True)
-        live()
+        if name == "CreateBufferView":
+            live(viewing, inputs, lambda outputs: assert_close(outputs, expected))
+        else:
+            live(sample.path, sample.inputs, sample.check)
         assert (vulkan_spy.calls > 0, vulkan_spy.objects) == (True, 0), name
 
 

@@ -9,75 +9,23 @@ keys into local memory together, a *slice* of their depth at a time, and with 2 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 from tvm import ir, tirx
 
 from flashmem_tvm.codegen.intrinsics import Intrinsic
-from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.expr import as_index, ceil_div, replaced
 from flashmem_tvm.ir.kernel import LANES, Kind, samples
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
-from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES
-from flashmem_tvm.schedules.phone_cost import LOAD, device_share
+from flashmem_tvm.schedules.graph_attention_cost import Tiling, estimate
 from flashmem_tvm.schedules.rule import Rule, Setting, power_of_two_above
 from flashmem_tvm.schedules.writer import lanes, largest, real, spread, total
 
 _MIN_ITEMS = 32
 _MAX_SLICE_QUADS = 16
-_CORE_LOCAL_BYTES, _CORE_REGISTERS = 228_000, 1 << 16
-
-
-@dataclass(frozen=True)
-class _Tiling:
-    """`quads` are an item's columns. A head too wide for them is scored by several groups."""
-
-    rows: int
-    items_m: int
-    items_n: int
-    staged: int
-    quads: int
-    slices: int
-    slice_quads: int
-
-    @property
-    def items(self) -> int:
-        return self.items_m * self.items_n
-
-    @property
-    def group_rows(self) -> int:
-        return self.rows * self.items_m
-
-    @property
-    def group_quads(self) -> int:
-        return self.quads * self.items_n
-
-    @property
-    def stretch(self) -> int:
-        return LANES * self.items_n
-
-    @property
-    def pitch(self) -> int:
-        """Odd, so that writing across rows meets no bank twice."""
-        return self.items_n + 1
-
-    @property
-    def weights_start(self) -> int:
-        """The staged values come first. Both take the place of the keys."""
-        return self.stretch * self.group_quads * (self.staged == 2)
-
-    @property
-    def stage_quads(self) -> int:
-        keys = LANES * self.slice_quads * self.pitch * (self.staged > 0)
-        return max(keys, self.weights_start + self.group_rows * self.pitch)
-
-    @property
-    def local_bytes(self) -> int:
-        return (self.stage_quads + self.items) * QUAD_BYTES
 
 
 class Attention(Rule):
@@ -93,13 +41,13 @@ class Attention(Rule):
     def operator_class(self) -> OperatorClass:
         return OperatorClass.CONTRACTION
 
-    def _tiling(self, setting: Setting) -> _Tiling:
+    def _tiling(self, setting: Setting) -> Tiling:
         rows, items_m, items_n, staged = (setting[knob] for knob in self.knobs)
         needed = ceil_div(self.kernel.n.extent, LANES * items_n)
         parts = ceil_div(needed, max(self.target.register_quads // rows, 1))
         depth = ceil_div(self.kernel.reductions[0].k.extent, LANES)
         slices = ceil_div(depth, _MAX_SLICE_QUADS) if staged else 1
-        return _Tiling(
+        return Tiling(
             rows, items_m, items_n, staged, ceil_div(needed, parts), slices, ceil_div(depth, slices)
         )
 
@@ -132,7 +80,6 @@ class Attention(Rule):
     def _estimates(self, setting: Setting) -> list[float]:
         kernel, tiling = self.kernel, self._tiling(setting)
         axes = (*kernel.axes[:3], kernel.reductions[1].k)
-        estimate = _phone_estimate if self.target.is_phone else _estimate
         return [estimate(tiling, each, self.target) for each in samples([a.size for a in axes])]
 
     def write(self, code: Code, setting: Setting) -> None:
@@ -141,37 +88,6 @@ class Attention(Rule):
         with code.launch(sizes.product(grid), tiling.items) as (group, item):
             place = map(code.index, ("b", "group_m", "group_n"), code.digits(group, grid))
             _Group(code, tiling, self.target.is_phone, item, *place).write()
-
-
-def _estimate(t: _Tiling, extents: Sequence[int], target: Target) -> float:
-    """Nanoseconds, by a fit to 700 timings of 12 shapes on an NVIDIA H200; elsewhere a ranking."""
-    b, m, n, positions = extents
-    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
-    turns, registers = ceil_div(groups, target.cores), 60 + LANES * t.rows * (t.quads + 2)
-    together = min(_CORE_LOCAL_BYTES // t.local_bytes, _CORE_REGISTERS // (registers * t.items), 32)
-    keys, values = t.slices * t.slice_quads, t.group_quads
-    jobs = t.slices * ceil_div(t.slice_quads, t.items_m) * (t.staged > 0)
-    jobs += ceil_div(values, t.items_m) * (t.staged == 2)
-    products, far_keys = t.rows * (keys + values), keys * (t.staged == 0)
-    waiting = 575 + 10 * products + 131 * jobs + 34 * keys + 303 * t.slices * (t.staged > 0)
-    waiting += 181 * far_keys + 121 * values * (t.staged < 2)
-    work = 0.85 * products + 6.2 * (keys + values) + 2.4 * jobs + 2.75 * t.rows * keys
-    work += 1.1 * far_keys * t.items_n
-    stretch_ns = ceil_div(turns, max(together, 1)) * waiting + turns * t.items / 32 * work
-    return ceil_div(positions, t.stretch) * stretch_ns
-
-
-def _phone_estimate(t: _Tiling, extents: Sequence[int], target: Target) -> float:
-    """Instructions, with a load counted as in `phone_cost`."""
-    b, m, n, positions = extents
-    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
-    scoring = t.slice_quads * (LANES**2 * t.rows + (3 + LOAD) * (t.rows + LANES))
-    adding = t.items_n * (LANES**2 * t.rows * t.quads + (3 + LOAD) * (t.rows + LANES * t.quads))
-    weighing = 60 + t.rows * (40 + LANES * t.quads) + t.items_n * (LOAD + LANES)
-    far = (t.slice_quads + t.group_quads) * LANES * LOAD / t.items_m
-    registers = t.rows * (t.quads + 2) + 2 * t.quads + 2
-    own = ceil_div(positions, t.stretch) * (scoring + adding + weighing + far)
-    return device_share(groups, t.items, registers, target) * own
 
 
 def _unscaled(factor: ir.Expr) -> tuple[ir.Expr, float]:
@@ -192,7 +108,7 @@ class _Group:
     def __init__(
         self,
         code: Code,
-        t: _Tiling,
+        t: Tiling,
         is_phone: bool,
         item: ir.Expr,
         b: ir.Expr,

@@ -1,38 +1,28 @@
 """Tuning a model: its page size and convolutions, its kernels alone, and the best in place."""
 
-import contextlib
 import dataclasses
 import math
 import os
-import tempfile
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from flashmem_tvm.compiler.options import DEFAULT_PAGE_BYTES, Options
-from flashmem_tvm.compiler.packaging import PackageBuilder, Settings
+from flashmem_tvm.compiler.packaging import Settings
 from flashmem_tvm.compiler.stages import Lowered, lower
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends import Graph
-from flashmem_tvm.ir import sizes
-from flashmem_tvm.runtime import Device, Model, inspect
 from flashmem_tvm.runtime.pool import Pool
-from flashmem_tvm.runtime.sample_inputs import sample_inputs
-from flashmem_tvm.schedules import rule_for
 from flashmem_tvm.schedules.rule import TEXTURED, Rule, Setting
 from flashmem_tvm.support.progress import Progress
 from flashmem_tvm.tuning.records import Records, Trial, model_key
 from flashmem_tvm.tuning.search import CostModel, Search
-from flashmem_tvm.tuning.trial import Subject
+from flashmem_tvm.tuning.timing import DECLARED, Profile, Shapes, profile_of, time_run, workloads_of
 from flashmem_tvm.tuning.workers import Workers
-
-Shapes = Mapping[str, Sequence[int]]
 
 _OTHER_PAGE_BYTES = (10 << 20, 2 << 20)
 # Another page size changes the smallest budget, so it has to gain more than noise.
@@ -40,12 +30,9 @@ _MIN_PAGE_GAIN = 1.03
 _MIN_WINOGRAD_GAIN = 1.02
 # Streaming needs a page on its way while one is in use.
 _SPARE_PAGES = 1
-# The workload of every declared kernel, which has no settings.
-_DECLARED = ""
 _FINALISTS = 2
 _BATCH = 8
 _LEAST_TEXEL_BYTES = 8
-_PROFILES = 5
 
 
 @dataclass(frozen=True)
@@ -61,19 +48,6 @@ class TuningReport:
     untuned_ms: float
     tuned_ms: float
     seconds: float
-
-
-@dataclass(frozen=True)
-class _Profile:
-    """Milliseconds by workload, for each entry of one package. Only those that ran count."""
-
-    device: Device
-    rules: dict[str, Rule]
-    subjects: dict[str, Subject]
-    entries: list[dict[str, float]]
-    run_ms: float
-    min_budget_bytes: int
-    arena_bytes: int
 
 
 def tune(
@@ -130,7 +104,7 @@ def _tune(
 
     report("Tuning")
     lowered = lower(graph, options)
-    profile = _profile(lowered, [None], pool, timeout_s, at)
+    profile = profile_of(lowered, [None], pool, timeout_s, at)
     profile_s = report("Tuning")
     records, key = (
         Records.for_device(Path(folder), profile.device.name, profile.device.version),
@@ -142,9 +116,9 @@ def _tune(
         if known is None and report("Tuning") + profile_s > seconds / 3:
             break
         candidate = lower(graph, dataclasses.replace(options, page_bytes=other))
-        if known is None and _workloads(candidate)[1] == _workloads(lowered)[1]:
+        if known is None and workloads_of(candidate)[1] == workloads_of(lowered)[1]:
             continue
-        result = _profile(candidate, [None], pool, timeout_s, at)
+        result = profile_of(candidate, [None], pool, timeout_s, at)
         fits = result.min_budget_bytes + _SPARE_PAGES * other <= (budget_bytes or math.inf)
         if known is not None or (fits and result.run_ms * _MIN_PAGE_GAIN < profile.run_ms):
             lowered, profile, page_bytes = candidate, result, other
@@ -155,10 +129,10 @@ def _tune(
         return report("Tuning") + 2 * profile_s < seconds / 2
 
     def timed(each: Lowered) -> float:
-        return _run_ms(each, pool, budget_bytes, timeout_s, at)
+        return time_run(each, pool, budget_bytes, timeout_s, at)
 
     if (chosen := _with_winograd(graph, lowered, records, timed, has_time)) is not lowered:
-        lowered, profile = chosen, _profile(chosen, [None], pool, timeout_s, at)
+        lowered, profile = chosen, profile_of(chosen, [None], pool, timeout_s, at)
 
     def deadline(trial_s: float) -> float:
         """The last profile builds each finalist, where the first may have found its kernels."""
@@ -210,100 +184,8 @@ def _with_winograd(
     return lowered
 
 
-def _run_ms(
-    lowered: Lowered, pool: Pool, budget_bytes: int | None, timeout_s: float, at: Shapes | None
-) -> float:
-    """Within the budget, so that a larger weight pays for its reads. Infinite if it cannot be."""
-    with _packaged(lowered, [None]) as path:
-        if inspect(path).min_budget_bytes > (budget_bytes or math.inf):
-            return math.inf
-        inputs, times = sample_inputs(path, shapes=at), []
-        with pool.load(path, budget_bytes, timeout_s=timeout_s, evict=True) as model:
-            for _ in range(1 + _PROFILES):
-                _afresh(model).run(inputs)
-                times.append(model.stats.last_run_ms)
-    return min(times[1:])
-
-
-@contextlib.contextmanager
-def _packaged(lowered: Lowered, variants: Sequence[Settings | None]) -> Iterator[Path]:
-    """A package with an entry for each variant."""
-    with tempfile.TemporaryDirectory(prefix="flashmem-") as folder:
-        with open(path := Path(folder, "model.fmem"), "wb") as file:
-            builder = PackageBuilder(file)
-            for number, settings in enumerate(variants):
-                builder.add_entry(str(number), lowered, settings)
-            builder.finish()
-        yield path
-
-
-def _workloads(lowered: Lowered) -> tuple[dict[str, Rule], list[str]]:
-    """A rule for each workload, and the workload of each launch."""
-    calls = lowered.calls()
-    # Functions of different regions may share a name, so launches are told apart by their kernels.
-    rules = {call.kernel: rule_for(call.kernel, lowered.options.target) for call in calls if call}
-    names = {kernel: rule.workload() for kernel, rule in rules.items()}
-    launches = [names[call.kernel] if call else _DECLARED for call in calls]
-    return {names[each]: rule for each, rule in rules.items()}, launches
-
-
-def _profile(
-    lowered: Lowered,
-    variants: Sequence[Settings | None],
-    pool: Pool,
-    timeout_s: float,
-    at: Shapes | None,
-) -> _Profile:
-    rules, launches = _workloads(lowered)
-    with _packaged(lowered, variants) as path:
-        inputs, info = sample_inputs(path, shapes=at), inspect(path)
-        with pool.load(path, timeout_s=timeout_s * len(variants)) as model:
-            model.run(inputs)
-            rounds, run_ms, names = [], [], list(map(str, range(len(variants))))
-            for _ in range(_PROFILES):
-                rounds.append([_launch_ms(model, inputs, name, len(launches)) for name in names])
-                _afresh(model).run(inputs)
-                run_ms.append(model.stats.last_run_ms)
-            device = model.device
-    entries: list[dict[str, float]] = []
-    for times in np.median(rounds, 0):
-        entries.append(defaultdict(float))
-        for workload, ms in zip(launches, times, strict=True):
-            if not math.isnan(ms):
-                entries[-1][workload] += float(ms)
-    rules = {name: rule for name, rule in rules.items() if name in entries[0]}
-    values = {
-        variable: live
-        for name, shape in lowered.signature.inputs
-        for size, live in zip(shape, inputs[name].shape, strict=True)
-        for variable in sizes.variables_of(size)
-        if size == sizes.of(variable)
-    }
-    subjects = {name: Subject.of(rule.kernel, values) for name, rule in rules.items()}
-    return _Profile(
-        device, rules, subjects, entries, min(run_ms), info.min_budget_bytes, info.arena_bytes
-    )
-
-
-def _launch_ms(
-    model: Model, inputs: Mapping[str, np.ndarray], entry: str, count: int
-) -> list[float]:
-    """Each launch's time over a whole run, which a loop adds to; NaN if a branch passed it by."""
-    times: dict[int, float] = defaultdict(float)
-    for span in _afresh(model).trace(inputs, entry=entry):
-        if span.kind == "launch":
-            times[span.index] += span.duration_ms
-    return [times.get(number, math.nan) for number in range(count)]
-
-
-def _afresh(model: Model) -> Model:
-    """A decoder must not run past its maximum length."""
-    model.reset_state()
-    return model
-
-
 def _search(
-    profile: _Profile,
+    profile: Profile,
     records: Records,
     workers: Workers,
     deadline: Callable[[float], float],
@@ -352,7 +234,7 @@ def _search(
 
 def _choose(
     lowered: Lowered,
-    profile: _Profile,
+    profile: Profile,
     records: Records,
     pool: Pool,
     timeout_s: float,
@@ -376,8 +258,8 @@ def _choose(
         return lambda rule: finalists.get(rule.workload(), [rule.default()])[: rank + 1][-1]
 
     variants = [variant(rank) for rank in range(_FINALISTS + 1)]
-    entries = _profile(lowered, variants, pool, timeout_s, at).entries
-    tuned_ms = entries[0][_DECLARED]
+    entries = profile_of(lowered, variants, pool, timeout_s, at).entries
+    tuned_ms = entries[0][DECLARED]
     for name, settings in finalists.items():
         best = min(range(len(settings)), key=lambda rank: entries[rank][name])
         records.add_choice(name, settings[best])

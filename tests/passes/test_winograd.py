@@ -63,7 +63,7 @@ def test_weights_that_become_codes_are_not_offered():
 
 def test_the_tuner_keeps_the_method_where_it_is_faster_and_a_compile_follows(tmp_path, monkeypatch):
     (model, inputs), options = two_layers(), Options.parse(target="mali", page_size="64KiB")
-    real, tried = tuner._run_ms, []
+    real, tried = tuner.time_run, []
 
     def run_ms(lowered, *arguments):
         """A device on which the method wins for the first layer alone."""
@@ -71,7 +71,7 @@ def test_the_tuner_keeps_the_method_where_it_is_faster_and_a_compile_follows(tmp
         tried.append(chosen := lowered.options.winograd)
         return 10 - 2 * (FIRST in chosen) + (SECOND in chosen)
 
-    monkeypatch.setattr(tuner, "_run_ms", run_ms)
+    monkeypatch.setattr(tuner, "time_run", run_ms)
     monkeypatch.setattr(tuner, "_search", lambda *_: [])
     for _ in range(2):
         tuner.tune([load_model(model)], tmp_path, options, LocalPool(), 600, 8 << 20)

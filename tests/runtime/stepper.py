@@ -35,7 +35,7 @@ from tests.runtime.packages import (
     number,
     page_of,
 )
-from tests.vulkan.mode import for_api
+from tests.vulkan.mode import ON_VULKAN, for_api
 
 VECTOR_BYTES, TEXELS = WIDTH * 4, WIDTH // 4
 RESERVED_BYTES = 50_000
@@ -161,7 +161,9 @@ class CModel(contextlib.ExitStack):
 
     def __init__(self, path, budget_bytes=0, read_bytes_per_second=0):
         super().__init__()
-        self.engine = _make("engine_create", _struct(budget_bytes, 0, read_bytes_per_second))
+        api = 2 if ON_VULKAN else 1  # FLASHMEM_API_VULKAN, FLASHMEM_API_OPENCL
+        options = _struct(budget_bytes, 0, read_bytes_per_second, 0, 0, 0, 0, api)
+        self.engine = _make("engine_create", options)
         self.callback(call, "engine_release", self.engine)
         name = ctypes.create_string_buffer(bytes(path))
         self.model = _make("model_load", self.engine, _struct(ctypes.addressof(name)))

@@ -61,7 +61,9 @@ def test_outside_count_agrees_with_peak_and_steady_runs_allocate_nothing(
     budget = smallest_budget(sample) + extra_bytes
     result = audit("measure", budget, sample, route=route)
     assert result["counted_bytes"] <= result["reported_bytes"] <= budget
-    assert result["counted_bytes"] >= result["reported_bytes"] - ALLOWANCE_BYTES
+    # On Vulkan, the two further pages of biases are each charged as 64 KiB.
+    slack_bytes = ALLOWANCE_BYTES + (128 << 10) * (ON_VULKAN and extra_bytes > 0)
+    assert result["counted_bytes"] >= result["reported_bytes"] - slack_bytes
     assert result["first_allocations"] > 0
     assert result["steady_allocations"] == [0, 0, 0]
 

@@ -5,6 +5,7 @@ import pytest
 
 from flashmem_tvm.ir.selection import JoinSelection, SelectParts
 from tests.schedules.declared.launching import GPU, blank, each_target, launch, normal
+from tests.vulkan.mode import ON_VULKAN
 
 
 def check(logits, target=GPU, temperature=0.7, penalty=1.0, seen=()):
@@ -47,6 +48,8 @@ def test_a_large_vocabulary_is_ranked_with_its_penalty(width, target):
 @each_target
 def test_the_most_that_the_join_can_be_left_to_rank(target):
     """Each part's tokens all beat the next part's."""
+    if ON_VULKAN and target.max_group_size < 128:
+        pytest.skip("Mesa 22's lavapipe ends a work item's loops after 65,535 passes in all")
     tokens = np.arange(128 * 128)
     check(-(tokens // 4 % 128) - tokens / len(tokens), target)
 

@@ -114,12 +114,13 @@ phone-stats: $(VENV)/.test
 	benchmarks/phones/make-roots.sh build/mesa
 	$(BIN)/python -m benchmarks.phones build/mesa build/phones --json build/phones.json $(BENCH_FLAGS)
 
+# clang-tidy reads the runtime with libc++, as the NDK does. The tests build it with libstdc++.
 lint: lint-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
-	find runtime -name '*.cc' | xargs -P "$$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=c++17 \
+	find runtime -name '*.cc' | xargs -P "$$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=c++17 -stdlib=libc++ \
 	  -isystem $(JDK)/include -isystem $(JDK)/include/linux \
 	  -Iruntime/include -Iruntime/src -isystem "$$($(BIN)/tvm-ffi-config --includedir)" \
 	  -isystem "$$($(BIN)/tvm-ffi-config --dlpack-includedir)"
@@ -143,7 +144,7 @@ driver: $(VENV)/.installed
 	fi
 
 lint-tools: $(VENV)/.lint
-	$(call debian,clang clang-format clang-tidy $(MISSING_JDK))
+	$(call debian,clang clang-format clang-tidy libc++-dev $(MISSING_JDK))
 
 # The two downloads go side by side.
 test-tools: | $(BIN)/pip

@@ -67,7 +67,7 @@ test-kotlin: test-tools
 
 # The runtime cross-compiled, under qemu with an arm64 PoCL: from C, and behind an RPC server.
 test-aarch64: test-tools
-	$(call debian,qemu-user g++-aarch64-linux-gnu)
+	$(call debian,qemu-user)
 	[ -x build/aarch64/run ] || tests/aarch64/make-root.sh build/aarch64 $(BIN)/python
 	$(BIN)/pytest tests/aarch64/qemu_checks.py $(PYTEST_FLAGS)
 
@@ -153,7 +153,7 @@ test-tools: | $(BIN)/pip
 
 test-packages:
 	$(call debian,pocl-opencl-icd ocl-icd-libopencl1 oclgrind clang libclang-rt-dev cmake $(MISSING_JDK))
-	$(call debian,mesa-vulkan-drivers libvulkan-dev vulkan-validationlayers spirv-tools)
+	$(call debian,mesa-vulkan-drivers libvulkan-dev vulkan-validationlayers spirv-tools g++-aarch64-linux-gnu)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null && command -v c++ >/dev/null || $(MAKE) build-tools

@@ -9,8 +9,10 @@ import pytest
 
 from flashmem_tvm import Error
 from flashmem_tvm.runtime.toolchain import library
+from tests.runtime.builds import ROOT, RUNTIME, SOURCE
 
 AARCH64 = "aarch64-linux-gnu-g++"
+needs_cross_compiler = pytest.mark.skipif(not shutil.which(AARCH64), reason=f"no {AARCH64}")
 
 
 def test_a_runtime_from_a_toolchain_file_is_built_once_and_runs_remotely(pool, sample, tmp_path):
@@ -26,7 +28,15 @@ def test_a_runtime_from_a_toolchain_file_is_built_once_and_runs_remotely(pool, s
     assert library("flashmem_ffi", toolchain).stat().st_mtime_ns == before
 
 
-@pytest.mark.skipif(not shutil.which(AARCH64), reason=f"{AARCH64} is not installed")
+@needs_cross_compiler
+def test_the_runtimes_records_keep_their_sizes_on_arm():
+    unit = "".join(f'#include "{path}"\n' for path in RUNTIME)
+    flags = ["-std=c++17", "-fsyntax-only", f"-I{ROOT}/runtime/include", f"-I{SOURCE}"]
+    done = subprocess.run([AARCH64, *flags, "-xc++", "-"], input=unit, text=True)
+    assert done.returncode == 0
+
+
+@needs_cross_compiler
 def test_a_cross_compiler_gives_a_library_for_its_machine():
     built = library("flashmem_rpc", f"{AARCH64} -mcpu=cortex-a53")
     assert struct.unpack_from("<H", built.read_bytes(), 18) == (183,)  # e_machine: EM_AARCH64

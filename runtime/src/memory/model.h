@@ -60,7 +60,6 @@ struct Slot {
   uint64_t ready = 0;     // The transfer queue has made the uploads so far at this value.
 
   // This belongs to the readers while the slot is loading, and otherwise to the turn.
-  std::mutex creation;  // Among readers, guards `memory`.
   std::unique_ptr<Memory> memory;
 };
 static_assert(sizeof(Slot) + kMemoryRecordBytes + 40 <= kSlotRecordBytes,

@@ -336,7 +336,7 @@ bool Streamer::account(const Slot& slot, uint64_t size_bytes, Clock::time_point 
 }
 
 const Memory& Streamer::memory_of(Slot& slot) const {
-  const std::lock_guard creating(slot.slab->creation);
+  const std::lock_guard creating(creation_[std::hash<Slot*>()(slot.slab) % creation_.size()]);
   std::unique_ptr<Memory>& memory = slot.slab->memory;
   SlotClass whole = slot.slot_class;
   whole.size_bytes *= slot.slab_slots;

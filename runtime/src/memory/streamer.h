@@ -137,6 +137,9 @@ class Streamer {
   const size_t readers_;
   const uint64_t bytes_per_second_;
 
+  // Among readers, one of these guards a slot's memory. A mutex each would outgrow its record.
+  mutable std::array<std::mutex, 61> creation_;
+
   // Change only while paused, so that a thread with staging may read them.
   Trace* trace_ = nullptr;
   uint64_t chunk_count_ = 0;

@@ -24,8 +24,8 @@ COMPILE_AND_RUN = [
     "flashmem run m.fmem --inputs in.npz --outputs out.npz --budget 1MiB --trace run.json",
 ]
 BENCHMARKS = (
-    "chat compression experts families generation models overlap paper peers ranges rounding "
-    "sharing"
+    "apis chat compression experts families generation models overlap paper peers peers.half "
+    "phones ranges rounding sharing"
 )
 COMMANDS = {
     "base": [
@@ -55,7 +55,10 @@ COMMANDS = {
     ],
     "tflite": ["python tutorials/from_litert.py"],
     "torch": ["python tutorials/from_pytorch.py"],
-    "models": ["python tutorials/text_generation.py", "python tutorials/assistant.py"],
+    "models": [
+        f"python tutorials/{name}.py"
+        for name in ("text_generation", "mixture_of_experts", "assistant")
+    ],
     # These are run from a clone.
     "benchmarks": [
         *(f"python -m benchmarks.{name} --help" for name in BENCHMARKS.split()),

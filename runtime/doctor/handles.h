@@ -4,6 +4,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "flashmem_text.h"
 
@@ -25,6 +26,17 @@ T sized() {
   T made{};
   made.struct_size = sizeof made;
   return made;
+}
+
+// It points into both lists.
+inline flashmem_run_options run_with(std::vector<flashmem_buffer>& inputs,
+                                     std::vector<flashmem_buffer>& outputs) {
+  auto run = sized<flashmem_run_options>();
+  run.inputs = inputs.data();
+  run.input_count = inputs.size();
+  run.outputs = outputs.data();
+  run.output_count = outputs.size();
+  return run;
 }
 
 // What a function leaves in its last argument.

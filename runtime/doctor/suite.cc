@@ -118,11 +118,7 @@ void run_check(flashmem_model* model, const Check& own) {
     found[i].resize(entry.outputs[i].size_bytes);
     outputs.push_back({found[i].data(), found[i].size()});
   }
-  auto run = sized<flashmem_run_options>();
-  run.inputs = inputs.data();
-  run.input_count = inputs.size();
-  run.outputs = outputs.data();
-  run.output_count = outputs.size();
+  auto run = run_with(inputs, outputs);
   check(flashmem_run(model, &run));
   const std::string expected = attachment(model, 1);
   for (size_t i = 0, first = 0; i < found.size(); ++i) {

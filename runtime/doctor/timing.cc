@@ -73,11 +73,7 @@ void run_on_made_up_inputs(flashmem_model* model) {
     data[i].resize(entry.inputs[i].size_bytes);
     inputs.push_back({data[i].data(), data[i].size()});
   }
-  auto run = sized<flashmem_run_options>();
-  run.inputs = inputs.data();
-  run.input_count = inputs.size();
-  run.outputs = outputs.data();
-  run.output_count = outputs.size();
+  auto run = run_with(inputs, outputs);
   check(flashmem_model_reset_state(model));
   const flashmem_status status = flashmem_run(model, &run);
   if (status != FLASHMEM_INVALID_ARGUMENT) return check(status);

@@ -25,7 +25,7 @@ from flashmem_tvm.ir.expr import (
     round_up,
     substitute,
 )
-from flashmem_tvm.ir.kernel import LANES, Kernel, samples
+from flashmem_tvm.ir.kernel import LANES, TILE_B, TILE_K, TILE_N, Kernel, samples
 from flashmem_tvm.ir.operands import BITS, Codes, Operand, row_step_of
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.passes.body import Body, KernelCall, Weights
@@ -241,7 +241,7 @@ def _tile_kernel(kernel: Kernel, position: int, cut: _Cut) -> Kernel:
         Axis.new(axis.var.name, size if count > 1 else axis.size)
         for axis, size, count in zip(old, cut.shape, cut.counts, strict=True)
     ]
-    numbers = [Axis.new(f"tile_{a.var.name}", c) for a, c in zip(old, cut.counts, strict=True)]
+    numbers = list(map(Axis.new, (TILE_B, TILE_K, TILE_N), cut.counts))
     places = {
         was.var: number.var * axis.extent + axis.var if number.extent > 1 else axis.var
         for was, axis, number in zip(old, new, numbers, strict=True)

@@ -11,7 +11,7 @@ from tests.runtime.spy import Spy, load_spy
 ROLES = {"itself": 0, "baseline": 1, "card": 2}
 _OWN = (
     *("role", "padding_bytes", "takes_allowance", "reject_at", "hold_from"),
-    *("recordings", "barriers", "skip_barriers", "imported"),
+    *("recordings", "reordered", "skip_barriers", "imported"),
 )
 
 

@@ -1,6 +1,7 @@
 // A Vulkan loader that forwards to the system's, and counts and fails calls on the way. It can act
 // as the least device that Android allows, or as a card with a copy engine. That card runs nothing
-// until something waits for it, so a wait that is missing gives a wrong answer.
+// until something waits for it, so a wait that is missing gives a wrong answer. In every role
+// the dispatches between two barriers run last to first, so a barrier that is missing does too.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -14,6 +15,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 #include "base/format.h"
 #include "device/vulkan/api.h"
@@ -33,7 +35,7 @@ struct State : SpyState {
   std::atomic<int64_t> takes_allowance;
   std::atomic<int64_t> reject_at;  // The compiler rejects from this value of `source_builds` on.
   std::atomic<int64_t> hold_from;  // Builds from this value on wait until it is 0.
-  std::atomic<int64_t> recordings, barriers, skip_barriers, imported;
+  std::atomic<int64_t> recordings, reordered, skip_barriers, imported;
   char only[64];  // Unless empty, `calls` counts this function alone.
 } state;
 
@@ -221,21 +223,70 @@ Result act(Tag<&Api::CreateComputePipelines>, Dispatchable device, Object cache,
   return real.CreateComputePipelines(device, cache, count, info, allocator, made);
 }
 
+struct Dispatched {
+  Object pipeline, layout, set;
+  std::string constants;
+  uint32_t groups;
+};
+// One thread records a command buffer from its beginning to its end.
+thread_local Dispatched bound;
+thread_local std::vector<Dispatched> unordered;
+
 Result act(Tag<&Api::BeginCommandBuffer>, Dispatchable buffer, const CommandBufferBeginInfo* info) {
   ++state.recordings;
+  unordered.clear();  // The last recording may have failed.
   return real.BeginCommandBuffer(buffer, info);
 }
 
-void act(Tag<&Api::CmdDispatch>, Dispatchable buffer, uint32_t x, uint32_t y, uint32_t z) {
+void act(Tag<&Api::CmdBindPipeline>, Dispatchable, uint32_t, Object pipeline) {
+  bound.pipeline = pipeline;
+}
+
+void act(Tag<&Api::CmdBindDescriptorSets>, Dispatchable, uint32_t, Object layout, uint32_t,
+         uint32_t, const Object* set, uint32_t, const uint32_t*) {
+  bound.layout = layout;
+  bound.set = *set;
+}
+
+void act(Tag<&Api::CmdPushConstants>, Dispatchable, Object, Flags, uint32_t, uint32_t size_bytes,
+         const void* data) {
+  bound.constants.assign(static_cast<const char*>(data), size_bytes);
+}
+
+void act(Tag<&Api::CmdDispatch>, Dispatchable, uint32_t x, uint32_t, uint32_t) {
   ++state.launches;
   state.refusals += state.role == kBaseline && x > 3;
-  real.CmdDispatch(buffer, x, y, z);
+  state.reordered += !unordered.empty();
+  bound.groups = x;
+  unordered.push_back(bound);
+}
+
+void record_unordered(Dispatchable buffer) {
+  for (; !unordered.empty(); unordered.pop_back()) {
+    const auto& [pipeline, layout, set, constants, groups] = unordered.back();
+    real.CmdBindPipeline(buffer, kPipelineBindPointCompute, pipeline);
+    real.CmdBindDescriptorSets(buffer, kPipelineBindPointCompute, layout, 0, 1, &set, 0, nullptr);
+    real.CmdPushConstants(buffer, layout, kShaderStageCompute, 0, constants.size(),
+                          constants.data());
+    real.CmdDispatch(buffer, groups, 1, 1);
+  }
+}
+
+void act(Tag<&Api::CmdWriteTimestamp>, Dispatchable buffer, Flags stage, Object pool,
+         uint32_t query) {
+  record_unordered(buffer);
+  real.CmdWriteTimestamp(buffer, stage, pool, query);
+}
+
+Result act(Tag<&Api::EndCommandBuffer>, Dispatchable buffer) {
+  record_unordered(buffer);
+  return real.EndCommandBuffer(buffer);
 }
 
 template <typename... Rest>
 void act(Tag<&Api::CmdPipelineBarrier>, Dispatchable buffer, Flags from, Flags to, Flags flags,
          uint32_t count, Rest... rest) {
-  state.barriers += count;
+  record_unordered(buffer);
   if (!state.skip_barriers || count == 0)
     real.CmdPipelineBarrier(buffer, from, to, flags, count, rest...);
 }

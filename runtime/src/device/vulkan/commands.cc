@@ -37,8 +37,8 @@ uint64_t CommandList::digest() const {
   for (uint32_t i = 0; i < count_; ++i) {
     const Command& command = commands_[i];
     const uint64_t fields[] = {
-        command.kind,        serial(command.to), command.to_offset,       serial(command.from),
-        command.from_offset, command.size,       serial(command.pipeline)};
+        command.kind,        serial(command.to), command.to_offset,        serial(command.from),
+        command.from_offset, command.size,       serial(command.pipeline), command.is_abreast};
     sum = checksum(fields, sizeof fields, sum);
   }
   for (uint32_t i = 0; i < bindings_; ++i) sum = checksum(&bound_[i]->serial, sizeof sum, sum);
@@ -106,6 +106,7 @@ class CommandList::Recorder {
   bool conflicts(const Command& command) const {
     bool found = false;
     for_each_use(command, [&](const Storage* storage, bool is_written) {
+      if (command.is_abreast && storage->format == Format::kBuffer) return;
       for (size_t i = 0; i < used_count_; ++i) {
         found |= used_[i].storage == storage && (is_written || used_[i].is_written);
       }

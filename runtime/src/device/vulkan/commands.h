@@ -22,6 +22,7 @@ struct Command {
   uint64_t from_offset = 0;
   uint64_t size = 0;  // In bytes, or in work groups.
   const Pipeline* pipeline = nullptr;
+  bool is_abreast = false;
 };
 
 class CommandList {
@@ -44,7 +45,7 @@ class CommandList {
   void clear() { count_ = bindings_ = integers_ = 0; }
   uint64_t digest() const;
   // Puts a barrier first, between dispatches and copies, and before each command that conflicts
-  // with one since the last barrier.
+  // with one since the last barrier. A dispatch that is abreast conflicts only over images.
   void record(const Context& context, const Target& target) const;
 
  private:

@@ -229,6 +229,7 @@ uint64_t Stream::dispatch(const Dispatch& dispatch, uint64_t after, bool signals
   Command command{Command::kDispatch, signals};
   command.to_offset = dispatch.first_group;
   command.size = dispatch.groups;
+  command.is_abreast = dispatch.is_abreast;
   command.pipeline = static_cast<const Pipeline*>(dispatch.function);
   if (const size_t count = dispatch.constants.size(); count >= kPushedIntegers) {
     command.from = bounce_;

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(items):
             for each in items
             if "spy" not in each.fixturenames and not each.get_closest_marker("opencl")
         )
+
+
+def pytest_collection_finish():
+    """Going through all that PyTorch and TVM import would stall a test that watches a run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -18,11 +18,11 @@ from flashmem_tvm.tools.check.reference import run_reference
 from flashmem_tvm.tools.doctor import write_doctor
 from flashmem_tvm.tools.export import export
 from tests.rpc_tools.test_tuning import WEIGHT, X, write_model
-from tests.rpc_tools.waiting import wait_until
 from tests.runtime.builds import NATIVE, PROGRAMS, ROOT
 from tests.runtime.small_model import write_small_model
 from tests.runtime.test_library import foreign_needs
 from tests.tools.apps import build_example, run_example
+from tests.waiting import wait_until
 
 SYSTEM = ROOT / "build/aarch64"  # Made by make-root.sh.
 TOOLCHAIN = "aarch64-linux-gnu-g++"

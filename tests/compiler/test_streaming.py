@@ -54,4 +54,5 @@ def test_a_model_ten_times_deeper_compiles_in_at_most_twelve_times_as_long(tmp_p
         flashmem.compile(model, tmp_path / "m.fmem")
         return time.process_time() - start
 
-    assert seconds(400) < 12 * np.median([seconds(40) for _ in range(3)])
+    # A shared processor's speed drifts by a third, and a quadratic pass would miss every time.
+    assert any(seconds(400) < 12 * np.median([seconds(40) for _ in range(3)]) for _ in range(4))

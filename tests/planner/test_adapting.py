@@ -17,6 +17,7 @@ from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.profiling.profile import LaunchTimes, ReadRate, Traits, Transfer, UnderLoad
 from tests.small_models import dense, rounded
 from tests.vulkan.mode import ON_VULKAN
+from tests.waiting import overtaken
 
 LAYERS, WIDTH = 6, 128
 
@@ -79,12 +80,10 @@ def test_an_overtaken_run_keeps_its_scratch_images(tmp_path, network):
     budget = flashmem.inspect(path).min_budget_bytes + 200_000
     with flashmem.Engine(budget, read_rate="2MB/s") as engine:
         slow, urgent = engine.load(path), engine.load(path)
-        future = slow.submit(inputs)
-        while engine.stats.bytes_read < 200_000:
-            pass
-        urgent.run({"x": -inputs["x"]}, priority=1)
-        np.testing.assert_allclose(future.result(30)["y"], expected(), atol=1e-5)
-        assert slow.stats.preemptions == 1 and engine.stats.peak_bytes <= budget
+        other = {"x": -inputs["x"]}
+        outputs = overtaken(engine, slow, inputs, lambda: urgent.run(other, priority=1), 200_000)
+        np.testing.assert_allclose(outputs["y"], expected(), atol=1e-5)
+        assert engine.stats.peak_bytes <= budget
 
 
 @pytest.mark.opencl

@@ -14,6 +14,7 @@ from flashmem_tvm import Error, inspect, load
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.profiling.profile import Profile
+from flashmem_tvm.profiling.traces import follow
 from flashmem_tvm.rpc_tools import local_tracker
 from tests.cli.invoke import flashmem, printed
 from tests.runtime.packages import write_chain
@@ -42,6 +43,18 @@ def test_a_measured_profile_has_every_launch_and_read_rate(tmp_path, is_remote, 
     monkeypatch.setattr("flashmem_tvm.profiling.measure._STAGINGS", (1, 16))
     monkeypatch.setattr("flashmem_tvm.profiling.measure._ENOUGH_ROWS", 2)
     sample = write_chain(tmp_path / "m.fmem", layers=4, rows=8192, tokens=2)
+    lasts_ns = {"layer": 400, "add": 200, "negative": 300}
+
+    def with_known_times(program, inputs, spans):
+        """A CPU driver's own say more of the machine's load than of such short kernels."""
+        course, spans = follow(program, inputs, spans)
+        for at, span in enumerate(spans):
+            if span.kind == "launch":
+                name = program.kernels[course.entry.launches[span.index].kernel].name
+                spans[at] = dataclasses.replace(span, start_ns=0, end_ns=lasts_ns[name])
+        return course, spans
+
+    monkeypatch.setattr("flashmem_tvm.profiling.measure.follow", with_known_times)
     arguments = "profile", sample.path, "-o", tmp_path / "device.json"
     np.savez(tmp_path / "in.npz", **sample.inputs)
     arguments += "--inputs", tmp_path / "in.npz"
@@ -56,11 +69,11 @@ def test_a_measured_profile_has_every_launch_and_read_rate(tmp_path, is_remote, 
     row = sample.row_bytes // 2, profile.readers
     assert reads == {(512 << 10, 1), (512 << 10, profile.readers), row}
     times = {each.traits.kernel: each.alone_ms for each in profile.launches}
-    # On a busy machine one of the short launches may wait for a core.
-    assert times["layer"] > 3 * min(times["add"], times["negative"])
+    assert times == pytest.approx({name: ns / 1e6 for name, ns in lasts_ns.items()})
     assert sorted(each.name for each in tmp_path.iterdir()) == ["device.json", "in.npz", "m.fmem"]
     plan = flashmem("plan", sample.path, "--profile", tmp_path / "device.json", "--time-limit", 0)
-    assert plan["simulated_ms"] > 4 * times["layer"]
+    best_rate = max(each.bytes_per_second for each in profile.reads)
+    assert plan["simulated_ms"] > 1e3 * sample.page_bytes / best_rate
 
 
 @pytest.mark.opencl

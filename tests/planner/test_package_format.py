@@ -10,6 +10,7 @@ from flashmem_tvm.package.file import Writer, read_program, replace_program
 from flashmem_tvm.package.program import STAGING_STEP, Argument, ArgumentKind, Plan
 from tests.runtime.packages import write_chain
 from tests.runtime.test_damage import changed
+from tests.waiting import overtaken
 
 
 def planned(program, gate_of=lambda visit: 0, slots=3):
@@ -102,12 +103,11 @@ def test_an_overtaken_run_resumes_through_its_gates(tmp_path, chain):
     replace_program(path, planned(chain.program, lambda visit: max(visit.first_launch - 1, 0)))
     with Engine(inspect(path).min_budget_bytes + 300_000, read_rate="20MB/s") as engine:
         slow, urgent = engine.load(path), engine.load(path)
-        future = slow.submit(chain.inputs)
-        while engine.stats.bytes_read < 200_000:
-            pass
-        chain.check(urgent.run(chain.inputs, priority=1))
-        chain.check(future.result(30))
-        assert slow.stats.preemptions == 1
+
+        def interrupt():
+            chain.check(urgent.run(chain.inputs, priority=1))
+
+        chain.check(overtaken(engine, slow, chain.inputs, interrupt, 200_000))
 
 
 @pytest.mark.parametrize(

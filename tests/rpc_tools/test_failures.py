@@ -13,8 +13,8 @@ import tvm.rpc
 
 from flashmem_tvm.rpc_tools import TrackerPool, local_tracker
 from flashmem_tvm.rpc_tools.tracker import parse_address, queues
-from tests.rpc_tools.waiting import fails_within, wait_until
 from tests.runtime.packages import write_chain
+from tests.waiting import fails_within, wait_until
 
 HANG = "while (*(volatile __global int*)arena != 0x7fc12345) {}"
 CRASH = "*(volatile __global int*)(size_t)(flag * 8) = 1;"

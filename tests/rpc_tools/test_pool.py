@@ -14,8 +14,8 @@ from flashmem_tvm import Error
 from flashmem_tvm.rpc_tools import list_pool
 from flashmem_tvm.rpc_tools.tracker import queues
 from flashmem_tvm.runtime.toolchain import library
-from tests.rpc_tools.waiting import fails_within, wait_until
 from tests.runtime.packages import WIDTH, write_accumulator, write_chain
+from tests.waiting import fails_within, wait_until
 
 
 def uploaded(device_cache, path):

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 import flashmem_tvm as flashmem
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.rpc_tools import local_tracker
-from tests.rpc_tools.waiting import wait_until
+from tests.waiting import wait_until
 
 RANDOM = np.random.default_rng(0)
 X, WEIGHT = (RANDOM.standard_normal(shape, np.float32) for shape in ((16, 64), (64, 64)))

@@ -119,3 +119,12 @@ def test_a_trace_has_every_read_upload_and_launch_in_causal_order(tmp_path):
     assert any(
         r.start_ns < launches[first_use[r.index].index - 1].start_ns for r in by_kind["read"]
     )
+
+
+def test_a_launch_with_more_work_is_timed_as_longer(tmp_path):
+    sample = write_chain(tmp_path / "m.fmem", layers=4, rows=8192, tokens=2)
+    with load(sample.path) as model:
+        # Waiting for a core only adds, so each launch's least time is its own.
+        times_ms = np.min([model.profile(sample.inputs) for _ in range(20)], axis=0)
+    is_layer = np.array([each.kernel == 0 for each in sample.program.entries[0].launches])
+    assert times_ms[is_layer].min() > times_ms[~is_layer].min()

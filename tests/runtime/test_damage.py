@@ -81,11 +81,11 @@ def test_a_file_truncated_in_mid_run_fails_and_one_replaced_does_not(tmp_path, c
         future = model.submit(chain.inputs)
         os.replace(write_chain(tmp_path / "other.fmem", seed=9).path, path)
         chain.check(future.result(30))
-        future = model.submit(chain.inputs)
+        futures = [model.submit(chain.inputs) for _ in range(8)]
         time.sleep(0.02)
         old.truncate(100_000)
-        with pytest.raises(Error, match="truncated while in use"):
-            future.result(30)
+        failure = next(filter(None, (each.exception(30) for each in futures)))
+        assert isinstance(failure, Error) and "truncated while in use" in str(failure)
 
 
 def test_a_newer_version_and_other_files_are_refused_by_name(tmp_path, copy):

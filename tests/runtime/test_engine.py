@@ -15,16 +15,10 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.package.program import Format
 from flashmem_tvm.runtime import Engine, inspect, load
 from tests.runtime.packages import WIDTH, write_accumulator, write_chain
+from tests.waiting import wait_until
 
 BOOKKEEPING_BYTES = 40_000  # More than any model here needs while idle.
 ONES = {"x": np.ones((1, WIDTH), "float32"), "factor": 1}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def begin(engine, model, inputs):

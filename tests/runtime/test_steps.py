@@ -40,6 +40,7 @@ from tests.runtime.packages import (
     write_paths,
 )
 from tests.runtime.test_damage import changed
+from tests.waiting import overtaken
 
 LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
 
@@ -145,12 +146,13 @@ def test_a_trace_has_every_launch_of_a_long_loop_and_a_profile_sums_them(tmp_pat
 
 def test_a_run_that_overtakes_another_of_the_same_model_has_its_own_sizes(paths):
     info = inspect(paths.path)
-    with load(paths.path, info.min_budget_bytes + info.arena_bytes, read_rate="2MB/s") as model:
-        future = model.submit(paths.inputs)
-        time.sleep(0.06)
-        check(paths, inputs := path_inputs(2, True), model.run(inputs, priority=1))
-        paths.check(future.result(30))
-        assert model.stats.preemptions == 1
+    with Engine(info.min_budget_bytes + info.arena_bytes, read_rate="2MB/s") as engine:
+        model = engine.load(paths.path)
+
+        def interrupt():
+            check(paths, inputs := path_inputs(2, True), model.run(inputs, priority=1))
+
+        paths.check(overtaken(engine, model, paths.inputs, interrupt, 100_000))
 
 
 @pytest.mark.parametrize(

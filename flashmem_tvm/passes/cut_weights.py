@@ -49,17 +49,22 @@ Shape = tuple[int, int, int]
 
 
 def CutWeights(
-    weights: Weights, precision: Precision, page_bytes: int, for_any_shape: bool = False
+    weights: Weights,
+    precision: Precision,
+    page_bytes: int,
+    for_any_shape: bool = False,
+    fills_abreast: bool = False,
 ) -> tvm.transform.Pass:
     """Takes a fused module. All tiles of a weight have one shape, and so share one kernel.
 
     With `for_any_shape` the cuts ignore the activations' sizes, so that entries can share pages.
+    With `fills_abreast` no tile has too few results, since those of other columns run beside it.
     """
 
     @tvm.transform.module_pass(opt_level=0, name="flashmem.CutWeights")
     def cut_weights(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         body = Body(module, weights)
-        cutter = _Cutter(body, precision, page_bytes, for_any_shape)
+        cutter = _Cutter(body, precision, page_bytes, for_any_shape, fills_abreast)
         for variable, value in body:
             call = body.kernel_call(value)
             body.replace(variable, body.emit(value) if call is None else cutter.emit(call))
@@ -82,9 +87,14 @@ class _Cut:
 
 class _Cutter:
     def __init__(
-        self, body: Body, precision: Precision, page_bytes: int, for_any_shape: bool
+        self,
+        body: Body,
+        precision: Precision,
+        page_bytes: int,
+        for_any_shape: bool,
+        fills_abreast: bool,
     ) -> None:
-        self._for_any_shape = for_any_shape
+        self._for_any_shape, self._fills_abreast = for_any_shape, fills_abreast
         self._body, self._precision, self._page_bytes = body, precision, page_bytes
         self._vocabularies = {(1, int(k), int(n)) for k, n in body.attributes.get(VOCABULARIES, ())}
         self._cuts: dict[ir.Expr, _Cut] = {}
@@ -104,10 +114,7 @@ class _Cutter:
         if position is None:
             return self._body.emit_launch(self._body.add_kernel(kernel, f"{name}_"), operands)
         if operands[position] not in self._cuts:
-            rows = [
-                m for (m,) in samples([_TYPICAL_ROWS if self._for_any_shape else kernel.m.size])
-            ]
-            self._cuts[operands[position]] = self._cut(operands[position], rows)
+            self._cuts[operands[position]] = self._cut(operands[position], self._rows(kernel))
         cut = self._cuts[operands[position]]
         function = self._body.add_kernel(_tile_kernel(kernel, position, cut), f"{name}_")
         result = None
@@ -115,6 +122,12 @@ class _Cutter:
             numbers = [at for at, count in zip(place, cut.counts, strict=True) if count > 1]
             result = self._body.emit_launch(function, operands + scales, numbers, result)
         return result
+
+    def _rows(self, kernel: Kernel) -> list[int]:
+        """Samples of the rows of results that a cut is to suit."""
+        if self._fills_abreast:
+            return [_MIN_RESULTS]
+        return [m for (m,) in samples([_TYPICAL_ROWS if self._for_any_shape else kernel.m.size])]
 
     def _stored_whole(self, operand: ir.Expr) -> ir.Expr:
         if operand not in self._whole:

@@ -65,25 +65,33 @@ class CommandList::Recorder {
     const bool is_timed = command.signals && target_.queries;
     const bool computes = command.kind == Command::kDispatch;
     const bool changes_stage = std::exchange(computed_, computes) != computes && !is_first_;
-    if (changes_stage || is_timed || conflicts(command)) {
-      computes && !changes_stage ? kernel_barrier() : barrier();
+    const bool must_wait = changes_stage || conflicts(command);
+    // A timestamp could hold a launch back, so those of launches abreast follow the last of them.
+    const bool joins = is_timed && command.is_abreast && !must_wait && owed_stamps_ != 0;
+    if (!joins) {
+      write_stamps();
+      if (must_wait || is_timed) computes && !changes_stage ? kernel_barrier() : barrier();
     }
     is_first_ = false;
     for_each_use(command, [&](const Storage* storage, bool is_written) {
       used_[used_count_++] = {storage, is_written};
     });
-    if (is_timed) stamp();
+    if (is_timed) joined_[timed_++] = joins;
+    owed_stamps_ += is_timed;
+    if (!joins) write_stamps();
     if (command.kind == Command::kDispatch) dispatch(command);
     if (command.kind == Command::kCopy) copy(command);
     if (command.kind == Command::kLayOut) lay_out(*command.to);
     if (command.kind == Command::kZero) {
       vk_.CmdFillBuffer(buffer_, command.to->object.get(), 0, kWholeSize, 0);
     }
-    if (is_timed) stamp();
+    owed_stamps_ += is_timed;
   }
 
-  void end() {
+  Joined end() {
+    write_stamps();
     if (host_reads_) barrier(stages_, writes_, kPipelineStageHost, kAccessHostRead);
+    return joined_;
   }
 
  private:
@@ -127,8 +135,9 @@ class CommandList::Recorder {
     used_count_ = 0;
   }
 
-  void stamp() {
-    vk_.CmdWriteTimestamp(buffer_, kPipelineStageBottomOfPipe, target_.queries, query_++);
+  void write_stamps() {
+    for (; owed_stamps_ != 0; --owed_stamps_)
+      vk_.CmdWriteTimestamp(buffer_, kPipelineStageBottomOfPipe, target_.queries, query_++);
   }
 
   // The general layout lets some rows be uploaded while kernels read others.
@@ -209,6 +218,9 @@ class CommandList::Recorder {
   const Storage* const* bound_;  // These two move on with each dispatch.
   const int32_t* pushed_;
   uint32_t query_;
+  uint32_t owed_stamps_ = 0;
+  uint32_t timed_ = 0;
+  Joined joined_;
   const Flags stages_, reads_, writes_;
   std::array<Used, kMostDescriptors + 2 * kMostCommands> used_;  // Since the last barrier.
   size_t used_count_ = 0;
@@ -217,7 +229,7 @@ class CommandList::Recorder {
   bool host_reads_ = false;
 };
 
-void CommandList::record(const Context& context, const Target& target) const {
+Joined CommandList::record(const Context& context, const Target& target) const {
   const Api& vk = context.vk;
   const CommandBufferBeginInfo begin;
   check(vk.ResetCommandBuffer(target.buffer, 0), "record commands");
@@ -231,8 +243,9 @@ void CommandList::record(const Context& context, const Target& target) const {
   }
   Recorder recorder(*this, context, target);
   for (uint32_t i = 0; i < count_; ++i) recorder.record(commands_[i]);
-  recorder.end();
+  const Joined joined = recorder.end();
   check(vk.EndCommandBuffer(target.buffer), "record commands");
+  return joined;
 }
 
 }  // namespace flashmem::vk

@@ -2,6 +2,8 @@
 // digest record the same, so a command buffer can be submitted again. Not safe between threads.
 #pragma once
 
+#include <bitset>
+
 #include "device/vulkan/pipelines.h"
 #include "device/vulkan/storage.h"
 
@@ -10,6 +12,9 @@ namespace flashmem::vk {
 constexpr uint32_t kMostCommands = 96;
 // Of each type, and of all types together.
 constexpr uint32_t kMostDescriptors = 384;
+
+// By timed command: whether it ran beside the one before, so that they have only one time together.
+using Joined = std::bitset<kMostCommands>;
 
 struct Command {
   enum Kind : uint32_t { kDispatch, kCopy, kZero, kLayOut };
@@ -46,7 +51,7 @@ class CommandList {
   uint64_t digest() const;
   // Puts a barrier first, between dispatches and copies, and before each command that conflicts
   // with one since the last barrier. A dispatch that is abreast conflicts only over images.
-  void record(const Context& context, const Target& target) const;
+  Joined record(const Context& context, const Target& target) const;
 
  private:
   class Recorder;

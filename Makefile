@@ -26,7 +26,7 @@ endef
 
 .NOTPARALLEL:
 .PHONY: demo test test-models test-installs test-kotlin test-aarch64 test-pinned node-tests explore fuzz
-.PHONY: phone-stats test-phones
+.PHONY: phone-stats test-phones test-gpu
 .PHONY: test-vulkan stress bench-peers lint format install driver lint-tools test-tools test-packages clean
 
 demo: driver
@@ -77,6 +77,15 @@ test-phones: test-tools $(INTEL)/vendors
 	  $(addprefix tests/,compiler frontends passes) $(PYTEST_FLAGS)
 	OCL_ICD_VENDORS=$(INTEL)/vendors LD_LIBRARY_PATH=$(INTEL)/lib \
 	  $(BIN)/pytest -s tests/schedules/phone_checks.py $(PYTEST_FLAGS)
+
+# On this machine's own Vulkan device, with nothing in between. Only a GPU really overlaps launches.
+test-gpu: export FLASHMEM_TEST_API := vulkan
+test-gpu: export FLASHMEM_VULKAN_LIBRARY ?= libvulkan.so.1
+test-gpu: $(VENV)/.test
+	$(BIN)/flashmem doctor --target adreno
+	$(BIN)/flashmem doctor --target mali
+	$(BIN)/pytest -n auto --dist worksteal -rP tests/passes/test_winograd.py tests/passes/test_precision.py \
+	  tests/schedules/test_phone.py tests/schedules/phone_checks.py $(PYTEST_FLAGS)
 
 $(INTEL)/vendors:
 	$(PYTHON) -m venv $(INTEL)

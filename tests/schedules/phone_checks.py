@@ -1,7 +1,7 @@
 """The benchmark models for both phones, on CPU drivers with real half arithmetic.
 
-`make test-phones` runs this file, with Intel's OpenCL driver, which has `read_imageh`. On a GPU
-whose OpenCL has no halves, set FLASHMEM_TEST_API=vulkan.
+`make test-phones` runs this file, with Intel's OpenCL driver, which has `read_imageh`. `make
+test-gpu` runs it on Vulkan alone, since a GPU's OpenCL may have no halves.
 """
 
 import os

@@ -2,6 +2,7 @@
 
 It then runs under the validation layer, and any message of that fails the test. The device takes
 all of the allowance for padding, so that a smallest budget has no room to spare, as on OpenCL.
+If FLASHMEM_VULKAN_LIBRARY names a loader, the tests run straight on that instead.
 """
 
 import dataclasses
@@ -24,8 +25,9 @@ def enter():
     from flashmem_tvm.relax_build import offload
     from tests.runtime.builds import build
 
-    spy = {"FLASHMEM_VULKAN_LIBRARY": str(build("vulkan_spy")), "FLASHMEM_SPY_PADS": "1"}
-    os.environ.update(VALIDATION | spy)
+    if "FLASHMEM_VULKAN_LIBRARY" not in os.environ:
+        spy = {"FLASHMEM_VULKAN_LIBRARY": str(build("vulkan_spy")), "FLASHMEM_SPY_PADS": "1"}
+        os.environ.update(VALIDATION | spy)
     api.compile.__kwdefaults__["api"] = offload.transform.__kwdefaults__["api"] = "vulkan"
     parse = options.Options.parse
     parse.__defaults__ = (*parse.__defaults__[:-1], "vulkan")

@@ -63,11 +63,6 @@ class Target:
         """Whether local memory is on the chip, so that what a group computes may stay there."""
         return self.fast_local_memory or self.item_local_bytes != 0
 
-    @property
-    def fills_abreast(self) -> bool:
-        """Whether a weight's tiles are to fill the device together. On a phone one tile does."""
-        return self.api is Api.VULKAN and not self.is_phone
-
     def local_room(self, items: int) -> int:
         """The local memory of a group of this size that keeps the occupancy."""
         if not self.item_local_bytes:

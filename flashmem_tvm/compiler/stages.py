@@ -69,7 +69,6 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
         for_phone=options.target.is_phone,
         loads_halves=options.target.is_phone and options.target.capabilities.half_arithmetic,
         convolutions=convolutions if can_transform else None,
-        fills_abreast=options.target.fills_abreast,
     )
     for each in track(passes, "Running passes", progress):
         graph = map_graphs(graph, each)

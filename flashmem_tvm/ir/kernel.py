@@ -31,8 +31,6 @@ TEXTURE_SCOPE = "global.texture-weight"
 VIEW_SCOPE = "global.texture-view"  # of a buffer that is read as one row of texels
 # A multiple of the 64 texels that phones want in a row, and a power of two for cheap addressing.
 PAGE_WIDTH_TEXELS = 256
-# The tile axes of a weight that is cut by batches, along the reduction, and by columns.
-TILE_B, TILE_K, TILE_N = "tile_b", "tile_k", "tile_n"
 _TILE_COUNTS = "flashmem.tile_counts"
 _KIND = "flashmem.kind"
 _OPERANDS = "flashmem.operands"

@@ -88,10 +88,9 @@ def place_entry(
                 *written_for(call.kernel), named, call.sizes, call.chosen, flow.terms
             )
         places, tile = list(map(place, call.operands)), call.kernel.tile
-        made = launch_of(
+        return launch_of(
             *kernel_for(call.kernel), places, tile, lambda n: flow.terms.term(in_launch(n, tile))
         )
-        return replace(made, is_abreast=call.kernel.is_abreast)
 
     def terms(sizes: Sequence[Extent]) -> tuple[int, ...]:
         return () if is_fixed(sizes) else tuple(map(flow.terms.term, sizes))

@@ -41,7 +41,6 @@ class _Launch:
     operands: Mapping[str, Room | Rows | Tile]
     sizes: Mapping[str, Extent]
     chosen: Tile | None = None  # of the stack in its lanes
-    is_abreast: bool = False
 
     @property
     def page_set(self) -> int | None:
@@ -91,10 +90,9 @@ def place_listing(listing: Listing, shared: Shared) -> program.Entry:
     def launch(each: _Launch) -> program.Launch:
         places = {name: place(operand) for name, operand in each.operands.items()}
         number = shared.number(each.written.code)
-        made = choices.chosen_launch_of(
+        return choices.chosen_launch_of(
             each.written, number, places, each.sizes, each.chosen, terms
         )
-        return replace(made, is_abreast=each.is_abreast)
 
     for number, port in enumerate(listing.inputs):
         if isinstance(port.length, Variable):
@@ -145,7 +143,7 @@ def _launches(call: Call, shared: Shared) -> Iterator[_Launch]:
         if isinstance(kernel, Chosen):
             yield _Launch(written, operands, own, tile)
         else:
-            yield _Launch(written, operands | {"matrix": tile}, own, is_abreast=tile.first > 0)
+            yield _Launch(written, operands | {"matrix": tile}, own)
 
 
 def _steps(

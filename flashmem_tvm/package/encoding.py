@@ -30,8 +30,7 @@ _FIRST_FIELD_OF_VERSION_2 = {
     Launch: "live",
     Table: "pages",
 }
-# A record may end before these.
-_OPTIONAL = frozenset(("shader", "launch_flops", "is_abreast"))
+_OPTIONAL = frozenset(("shader", "launch_flops"))  # A record may end before these.
 # Each changes the answer, so a package that uses it has an empty needed section of that name.
 _FEATURES: dict[str, Callable[[Program], bool]] = {
     "integer images": lambda program: any(c.format == Format.UINT32 for c in program.slot_classes),

@@ -203,10 +203,7 @@ class Live:
 
 @dataclass(frozen=True)
 class Launch:
-    """With `live`, the plain figures are those at the bounds.
-
-    One that `is_abreast` may run beside the launch before it, and beside all that that one may.
-    """
+    """With `live`, the plain figures are those at the bounds."""
 
     kernel: int
     groups: int
@@ -215,7 +212,6 @@ class Launch:
     operator_class: OperatorClass = OperatorClass.CONTRACTION
     traffic_bytes: int = 0
     live: Live | None = None
-    is_abreast: bool = False
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,6 @@ def pipeline(
     for_phone: bool = False,
     loads_halves: bool = False,
     convolutions: Convolutions | None = None,
-    fills_abreast: bool = False,
 ) -> list[tvm.transform.Pass]:
     return [
         FoldWeights(weights),
@@ -78,7 +77,7 @@ def pipeline(
         Legalize(),
         Fuse(weights, bare_operands=for_phone),
         SplitFusions(weights, split_weights),
-        CutWeights(weights, precision, page_bytes, for_any_shape, fills_abreast),
+        CutWeights(weights, precision, page_bytes, for_any_shape),
         *([HalveActivations(weights, loads_halves)] if half_activations else []),
         *([RunInBands(weights, band_bytes, page_bytes)] if band_bytes else []),
         LayOutTiles(weights, storage, in_words=for_phone),

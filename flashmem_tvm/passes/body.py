@@ -11,7 +11,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.calls import control_operands, is_control, operator_of, with_plain_sizes
 from flashmem_tvm.ir.expr import nodes_in
 from flashmem_tvm.ir.graph import GUARDS, LAYERS, STATES
-from flashmem_tvm.ir.kernel import TILE_B, TILE_K, TILE_N, Kernel, read_kernel, write_kernel
+from flashmem_tvm.ir.kernel import Kernel, read_kernel, write_kernel
 from flashmem_tvm.ir.weights import Weight
 
 Weights = dict[str, Weight]
@@ -26,13 +26,6 @@ class KernelCall:
     inputs: tuple[ir.Expr, ...]
     tile: tuple[int, ...]
     previous: ir.Expr | None
-
-    @property
-    def is_abreast(self) -> bool:
-        """Whether it begins other results of the product that the launch before it is a tile of."""
-        names = (axis.var.name for axis in self.kernel.tile_axes)
-        place = dict(zip(names, self.tile, strict=True))
-        return not place.get(TILE_K) and bool(place.get(TILE_B) or place.get(TILE_N))
 
 
 class Body:

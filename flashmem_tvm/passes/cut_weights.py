@@ -25,7 +25,7 @@ from flashmem_tvm.ir.expr import (
     round_up,
     substitute,
 )
-from flashmem_tvm.ir.kernel import LANES, TILE_B, TILE_K, TILE_N, Kernel, samples
+from flashmem_tvm.ir.kernel import LANES, Kernel, samples
 from flashmem_tvm.ir.operands import BITS, Codes, Operand, row_step_of
 from flashmem_tvm.ir.weights import Weight
 from flashmem_tvm.passes.body import Body, KernelCall, Weights
@@ -49,22 +49,17 @@ Shape = tuple[int, int, int]
 
 
 def CutWeights(
-    weights: Weights,
-    precision: Precision,
-    page_bytes: int,
-    for_any_shape: bool = False,
-    fills_abreast: bool = False,
+    weights: Weights, precision: Precision, page_bytes: int, for_any_shape: bool = False
 ) -> tvm.transform.Pass:
     """Takes a fused module. All tiles of a weight have one shape, and so share one kernel.
 
     With `for_any_shape` the cuts ignore the activations' sizes, so that entries can share pages.
-    With `fills_abreast` no tile has too few results, since those of other columns run beside it.
     """
 
     @tvm.transform.module_pass(opt_level=0, name="flashmem.CutWeights")
     def cut_weights(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         body = Body(module, weights)
-        cutter = _Cutter(body, precision, page_bytes, for_any_shape, fills_abreast)
+        cutter = _Cutter(body, precision, page_bytes, for_any_shape)
         for variable, value in body:
             call = body.kernel_call(value)
             body.replace(variable, body.emit(value) if call is None else cutter.emit(call))
@@ -87,14 +82,9 @@ class _Cut:
 
 class _Cutter:
     def __init__(
-        self,
-        body: Body,
-        precision: Precision,
-        page_bytes: int,
-        for_any_shape: bool,
-        fills_abreast: bool,
+        self, body: Body, precision: Precision, page_bytes: int, for_any_shape: bool
     ) -> None:
-        self._for_any_shape, self._fills_abreast = for_any_shape, fills_abreast
+        self._for_any_shape = for_any_shape
         self._body, self._precision, self._page_bytes = body, precision, page_bytes
         self._vocabularies = {(1, int(k), int(n)) for k, n in body.attributes.get(VOCABULARIES, ())}
         self._cuts: dict[ir.Expr, _Cut] = {}
@@ -114,7 +104,10 @@ class _Cutter:
         if position is None:
             return self._body.emit_launch(self._body.add_kernel(kernel, f"{name}_"), operands)
         if operands[position] not in self._cuts:
-            self._cuts[operands[position]] = self._cut(operands[position], self._rows(kernel))
+            rows = [
+                m for (m,) in samples([_TYPICAL_ROWS if self._for_any_shape else kernel.m.size])
+            ]
+            self._cuts[operands[position]] = self._cut(operands[position], rows)
         cut = self._cuts[operands[position]]
         function = self._body.add_kernel(_tile_kernel(kernel, position, cut), f"{name}_")
         result = None
@@ -122,12 +115,6 @@ class _Cutter:
             numbers = [at for at, count in zip(place, cut.counts, strict=True) if count > 1]
             result = self._body.emit_launch(function, operands + scales, numbers, result)
         return result
-
-    def _rows(self, kernel: Kernel) -> list[int]:
-        """Samples of the rows of results that a cut is to suit."""
-        if self._fills_abreast:
-            return [_MIN_RESULTS]
-        return [m for (m,) in samples([_TYPICAL_ROWS if self._for_any_shape else kernel.m.size])]
 
     def _stored_whole(self, operand: ir.Expr) -> ir.Expr:
         if operand not in self._whole:
@@ -254,7 +241,7 @@ def _tile_kernel(kernel: Kernel, position: int, cut: _Cut) -> Kernel:
         Axis.new(axis.var.name, size if count > 1 else axis.size)
         for axis, size, count in zip(old, cut.shape, cut.counts, strict=True)
     ]
-    numbers = list(map(Axis.new, (TILE_B, TILE_K, TILE_N), cut.counts))
+    numbers = [Axis.new(f"tile_{a.var.name}", c) for a, c in zip(old, cut.counts, strict=True)]
     places = {
         was.var: number.var * axis.extent + axis.var if number.extent > 1 else axis.var
         for was, axis, number in zip(old, new, numbers, strict=True)

@@ -21,7 +21,7 @@ from flashmem_tvm.ir.expr import (
     variables_in,
     volume,
 )
-from flashmem_tvm.ir.kernel import TILE_K, Kernel, Kind
+from flashmem_tvm.ir.kernel import Kernel, Kind
 from flashmem_tvm.passes.body import Body, KernelCall, Weights
 
 # What one call, such as erf or exp, costs in plain operations.
@@ -68,7 +68,7 @@ def epilogue_flops(kernel: Kernel) -> int:
     operations = nodes_in(kernel.value, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, ir.Call))
     floats = [each for each in operations if str(each.ty.dtype) == "float32"]
     count = sum(_CALL_OPERATIONS if isinstance(each, ir.Call) else 1 for each in floats)
-    parts = math.prod(axis.extent for axis in kernel.tile_axes if axis.var.name == TILE_K)
+    parts = math.prod(axis.extent for axis in kernel.tile_axes if axis.var.name == "tile_k")
     return count * volume(kernel.axes) // parts
 
 

@@ -88,7 +88,6 @@ class Matmul(Rule):
 
         is_scattered = not all(is_adjacent(at.indices[0]) for at in loads_in(left))
         problem = Problem(self._sizes, bool(nodes_in(left, tirx.Select)), is_scattered)
-        problem = replace(problem, abreast=len(self.tiles_abreast()))
         if self.target.is_phone:
             bits = max((each.codes.bits for each in self.kernel.operands if each.codes), default=0)
             is_sized, m = isinstance(k.size, sizes.Size), self.kernel.m

@@ -34,7 +34,6 @@ class Problem:
     period: int = 0
     is_sized: bool = False  # A run chooses the length of the reduction.
     is_irregular: bool = False  # Neighbouring rows do not lie at one fixed distance.
-    abreast: int = 1  # So many launches of these sizes share the device.
 
     @property
     def gathering(self) -> int:
@@ -131,7 +130,7 @@ def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
     tiling with the lowest estimate takes on average 13% longer than the fastest one timed.
     """
     t, (b, m, n, k) = tiling, problem.sizes
-    groups = problem.abreast * b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
+    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
     turns, rounds = ceil_div(groups, target.cores), ceil_div(k, LANES * t.round_quads)
     warps = turns * t.items / _WARP
     # A core with few warps cannot hide their latency, and takes as long as one with more.

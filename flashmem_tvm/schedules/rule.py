@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from flashmem_tvm.codegen.targets import Api, Target
-from flashmem_tvm.ir.kernel import TILE_B, TILE_K, TILE_N, Kernel, Kind
+from flashmem_tvm.ir.kernel import Kernel, Kind
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import Code
 from flashmem_tvm.schedules.workload import describe
@@ -15,8 +15,6 @@ from flashmem_tvm.schedules.workload import describe
 # A value for each of a rule's knobs. Beside those, it may have this switch, as 1.
 Setting = Mapping[str, int]
 TEXTURED = "textured"
-# So many tiles fill any device, and more would only make trials longer.
-_MOST_ABREAST = 8
 
 
 class Rule(ABC):
@@ -28,13 +26,6 @@ class Rule(ABC):
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
-
-    def tiles_abreast(self) -> list[tuple[int, ...]]:
-        """The tile numbers of launches that fill the device together, ending with the last."""
-        counts = {axis.var.name: axis.extent for axis in self.kernel.tile_axes}
-        apart = (TILE_B, TILE_N) if self.target.fills_abreast and TILE_K not in counts else ()
-        numbers = (range(0 if name in apart else n - 1, n) for name, n in counts.items())
-        return list(itertools.product(*numbers))[-_MOST_ABREAST:]
 
     @abstractmethod
     def operator_class(self) -> OperatorClass: ...
@@ -71,8 +62,6 @@ class Rule(ABC):
         sizes = "x".join(str(axis.extent) for axis in axes)
         half = "+half" * self.target.capabilities.half_arithmetic
         api = "+vulkan" * (self.target.api is Api.VULKAN)
-        if (count := len(self.tiles_abreast())) > 1:
-            api += f"+{count} abreast"
         text = f"{self.target.name}{half}{api} {describe(kernel)}"
         return f"{self.name}-{sizes}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 

@@ -160,10 +160,10 @@ def write_trial(
         tensors.append(program.Tensor(f"x{number}", array.dtype.name, array.shape, arena_bytes))
         places.append(Place(ArgumentKind.ARENA, arena_bytes))
         arena_bytes += round_up(array.nbytes, ALIGNMENT_BYTES)
-    tiles = rule_for(kernel, target).tiles_abreast()
+    tile = [axis.extent - 1 for axis in kernel.tile_axes]
     output = program.Tensor("y", tensors[-1].dtype, tensors[-1].shape, tensors[-1].arena_offset)
     kernels = list(dict.fromkeys(each.code for each, _ in trials))
-    visits = tuple(program.Visit(page, 0, repeats * len(tiles) - 1) for page in range(len(pages)))
+    visits = tuple(program.Visit(page, 0, repeats - 1) for page in range(len(pages)))
 
     def entry(number: int, each: Scheduled, at: Values) -> program.Entry:
         terms = Terms()  # A trial has one set of sizes, so its terms are constants.
@@ -171,10 +171,7 @@ def write_trial(
         def term_for(size: sizes.Extent) -> int:
             return terms.term(int(sizes.evaluate(size, at)))
 
-        first, *others = (
-            launch_of(each, kernels.index(each.code), places, tile, term_for) for tile in tiles
-        )
-        launches = (first, *(dataclasses.replace(e, is_abreast=True) for e in others)) * repeats
+        launches = (launch_of(each, kernels.index(each.code), places, tile, term_for),) * repeats
         return program.Entry(
             str(number),
             arena_bytes,

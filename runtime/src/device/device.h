@@ -85,9 +85,6 @@ struct Dispatch {
   uint32_t first_group = 0;  // Above 0 only for a package that has a bound on its launches.
   uint32_t groups = 0;
   uint32_t group_size = 0;
-  // It shares no result in a buffer with the dispatch before, nor with those that one is abreast
-  // of.
-  bool is_abreast = false;
   std::vector<Binding> bindings;
   std::vector<Constant> constants;
 };

@@ -332,7 +332,6 @@ uint64_t Executor::launch(Lock& lock, Cursor& cursor, bool must_signal) {
 
   dispatch_.function = cursor.model.functions[launch.kernel].get();
   dispatch_.group_size = cursor.model.package.program.kernels[launch.kernel].group_size;
-  dispatch_.is_abreast = launch.is_abreast;
   uint64_t groups = launch.groups, flops = launch.flops;
   if (!entry.live.empty() && entry.live[number].groups != Live::kFixed) {
     const Live& live = entry.live[number];

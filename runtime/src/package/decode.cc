@@ -243,17 +243,15 @@ class Decoder : private FieldReader {
   // Calls `take` with each argument.
   template <typename Take>
   Launch launch(size_t first_argument, Live& live, Take take) {
-    Launch launch{index(), index(), number(), static_cast<uint32_t>(first_argument), 0, 0};
-    const size_t arguments = count(2);
-    launch.argument_count = arguments & INT32_MAX;
+    const Launch launch{index(), index(), number(), static_cast<uint32_t>(first_argument),
+                        static_cast<uint32_t>(count(2))};
     const ArgumentKind last = version() == 1 ? ArgumentKind::kScratch : ArgumentKind::kView;
-    for (size_t i = 0; i < arguments; ++i) {
+    for (uint32_t i = 0; i < launch.argument_count; ++i) {
       take(record([&] { return Argument{choice(last), index()}; }));
     }
     number(2);  // The operator class and the traffic are for the planner.
     number();
     if (version() > 1 && number(1) != 0) live = record([&] { return Live{index(), index()}; });
-    launch.is_abreast = version() > 1 && has_more() && number(1) != 0;
     return launch;
   }
 

@@ -152,9 +152,8 @@ struct Launch {
   uint32_t kernel;
   uint32_t groups;
   uint64_t flops;
-  uint32_t first_argument;       // Into the entry's arguments.
-  uint32_t argument_count : 31;  // A larger record would move the budgets of released packages.
-  uint32_t is_abreast : 1;
+  uint32_t first_argument;  // Into the entry's arguments.
+  uint32_t argument_count;
 };
 
 // The terms that give a launch's figures at the live sizes.

@@ -37,8 +37,8 @@ uint64_t CommandList::digest() const {
   for (uint32_t i = 0; i < count_; ++i) {
     const Command& command = commands_[i];
     const uint64_t fields[] = {
-        command.kind,        serial(command.to), command.to_offset,        serial(command.from),
-        command.from_offset, command.size,       serial(command.pipeline), command.is_abreast};
+        command.kind,        serial(command.to), command.to_offset,       serial(command.from),
+        command.from_offset, command.size,       serial(command.pipeline)};
     sum = checksum(fields, sizeof fields, sum);
   }
   for (uint32_t i = 0; i < bindings_; ++i) sum = checksum(&bound_[i]->serial, sizeof sum, sum);
@@ -65,33 +65,25 @@ class CommandList::Recorder {
     const bool is_timed = command.signals && target_.queries;
     const bool computes = command.kind == Command::kDispatch;
     const bool changes_stage = std::exchange(computed_, computes) != computes && !is_first_;
-    const bool must_wait = changes_stage || conflicts(command);
-    // A timestamp could hold a launch back, so those of launches abreast follow the last of them.
-    const bool joins = is_timed && command.is_abreast && !must_wait && owed_stamps_ != 0;
-    if (!joins) {
-      write_stamps();
-      if (must_wait || is_timed) computes && !changes_stage ? kernel_barrier() : barrier();
+    if (changes_stage || is_timed || conflicts(command)) {
+      computes && !changes_stage ? kernel_barrier() : barrier();
     }
     is_first_ = false;
     for_each_use(command, [&](const Storage* storage, bool is_written) {
       used_[used_count_++] = {storage, is_written};
     });
-    if (is_timed) joined_[timed_++] = joins;
-    owed_stamps_ += is_timed;
-    if (!joins) write_stamps();
+    if (is_timed) stamp();
     if (command.kind == Command::kDispatch) dispatch(command);
     if (command.kind == Command::kCopy) copy(command);
     if (command.kind == Command::kLayOut) lay_out(*command.to);
     if (command.kind == Command::kZero) {
       vk_.CmdFillBuffer(buffer_, command.to->object.get(), 0, kWholeSize, 0);
     }
-    owed_stamps_ += is_timed;
+    if (is_timed) stamp();
   }
 
-  Joined end() {
-    write_stamps();
+  void end() {
     if (host_reads_) barrier(stages_, writes_, kPipelineStageHost, kAccessHostRead);
-    return joined_;
   }
 
  private:
@@ -114,7 +106,6 @@ class CommandList::Recorder {
   bool conflicts(const Command& command) const {
     bool found = false;
     for_each_use(command, [&](const Storage* storage, bool is_written) {
-      if (command.is_abreast && storage->format == Format::kBuffer) return;
       for (size_t i = 0; i < used_count_; ++i) {
         found |= used_[i].storage == storage && (is_written || used_[i].is_written);
       }
@@ -135,9 +126,8 @@ class CommandList::Recorder {
     used_count_ = 0;
   }
 
-  void write_stamps() {
-    for (; owed_stamps_ != 0; --owed_stamps_)
-      vk_.CmdWriteTimestamp(buffer_, kPipelineStageBottomOfPipe, target_.queries, query_++);
+  void stamp() {
+    vk_.CmdWriteTimestamp(buffer_, kPipelineStageBottomOfPipe, target_.queries, query_++);
   }
 
   // The general layout lets some rows be uploaded while kernels read others.
@@ -218,9 +208,6 @@ class CommandList::Recorder {
   const Storage* const* bound_;  // These two move on with each dispatch.
   const int32_t* pushed_;
   uint32_t query_;
-  uint32_t owed_stamps_ = 0;
-  uint32_t timed_ = 0;
-  Joined joined_;
   const Flags stages_, reads_, writes_;
   std::array<Used, kMostDescriptors + 2 * kMostCommands> used_;  // Since the last barrier.
   size_t used_count_ = 0;
@@ -229,7 +216,7 @@ class CommandList::Recorder {
   bool host_reads_ = false;
 };
 
-Joined CommandList::record(const Context& context, const Target& target) const {
+void CommandList::record(const Context& context, const Target& target) const {
   const Api& vk = context.vk;
   const CommandBufferBeginInfo begin;
   check(vk.ResetCommandBuffer(target.buffer, 0), "record commands");
@@ -243,9 +230,8 @@ Joined CommandList::record(const Context& context, const Target& target) const {
   }
   Recorder recorder(*this, context, target);
   for (uint32_t i = 0; i < count_; ++i) recorder.record(commands_[i]);
-  const Joined joined = recorder.end();
+  recorder.end();
   check(vk.EndCommandBuffer(target.buffer), "record commands");
-  return joined;
 }
 
 }  // namespace flashmem::vk

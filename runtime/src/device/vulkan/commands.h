@@ -2,8 +2,6 @@
 // digest record the same, so a command buffer can be submitted again. Not safe between threads.
 #pragma once
 
-#include <bitset>
-
 #include "device/vulkan/pipelines.h"
 #include "device/vulkan/storage.h"
 
@@ -12,9 +10,6 @@ namespace flashmem::vk {
 constexpr uint32_t kMostCommands = 96;
 // Of each type, and of all types together.
 constexpr uint32_t kMostDescriptors = 384;
-
-// By timed command: whether it ran beside the one before, so that they have only one time together.
-using Joined = std::bitset<kMostCommands>;
 
 struct Command {
   enum Kind : uint32_t { kDispatch, kCopy, kZero, kLayOut };
@@ -27,7 +22,6 @@ struct Command {
   uint64_t from_offset = 0;
   uint64_t size = 0;  // In bytes, or in work groups.
   const Pipeline* pipeline = nullptr;
-  bool is_abreast = false;
 };
 
 class CommandList {
@@ -50,8 +44,8 @@ class CommandList {
   void clear() { count_ = bindings_ = integers_ = 0; }
   uint64_t digest() const;
   // Puts a barrier first, between dispatches and copies, and before each command that conflicts
-  // with one since the last barrier. A dispatch that is abreast conflicts only over images.
-  Joined record(const Context& context, const Target& target) const;
+  // with one since the last barrier.
+  void record(const Context& context, const Target& target) const;
 
  private:
   class Recorder;

@@ -96,8 +96,8 @@ void Stream::flush_list() {
     batch.digest = 0;
     const bool can_compute =
         bounce_ || context_.offer.transfer.first == context_.offer.compute.first;
-    batch.joined = list_.record(context_, {batch.buffer, batch.descriptors.get(), queries_.get(),
-                                           first_query(batch), can_compute});
+    list_.record(context_, {batch.buffer, batch.descriptors.get(), queries_.get(),
+                            first_query(batch), can_compute});
     batch.digest = digest;
   }
   const uint64_t value = last_ + 1;
@@ -229,7 +229,6 @@ uint64_t Stream::dispatch(const Dispatch& dispatch, uint64_t after, bool signals
   Command command{Command::kDispatch, signals};
   command.to_offset = dispatch.first_group;
   command.size = dispatch.groups;
-  command.is_abreast = dispatch.is_abreast;
   command.pipeline = static_cast<const Pipeline*>(dispatch.function);
   if (const size_t count = dispatch.constants.size(); count >= kPushedIntegers) {
     command.from = bounce_;
@@ -354,14 +353,6 @@ void Stream::collect_times(Batch& batch) {
     // A double would round a count of nanoseconds since 1970.
     for (int64_t& time : *each)
       time += static_cast<int64_t>(static_cast<double>(time) * (period_ns - 1));
-  }
-  for (uint32_t begin = 0, end = 1; begin < batch.timed; begin = end++) {
-    while (end < batch.timed && batch.joined[end]) ++end;
-    const int64_t start_ns = first[begin][0], all_ns = first[end - 1][1] - start_ns;
-    const auto share = [&](uint32_t at) {
-      return start_ns + all_ns * (at - begin) / (end - begin);
-    };
-    for (uint32_t at = begin; at < end; ++at) first[at] = {share(at), share(at + 1)};
   }
   batch.timed = 0;
   const int64_t bound =

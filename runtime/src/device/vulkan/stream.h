@@ -72,7 +72,6 @@ class Stream final : public Queue {
     bool is_fenced = false;            // Its fence has been submitted since its reset.
     std::atomic<uint32_t> waiters{0};  // On that fence, without the mutex.
     uint32_t timed = 0;                // Commands whose times have yet to be collected.
-    Joined joined;
     Clock::time_point submitted;
   };
   struct Delivery {

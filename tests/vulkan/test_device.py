@@ -147,6 +147,17 @@ with flashmem.load({str(sample.path)!r}) as model:
     assert "SYNC-HAZARD" in without
 
 
+@pytest.mark.skipif(ON_VULKAN, reason="the validation layer would object too")
+@pytest.mark.parametrize("skips", [False, True])
+def test_the_forwarding_loader_does_turn_a_missing_barrier_into_a_wrong_answer(
+    chain_for, vulkan_spy, skips
+):
+    sample, vulkan_spy.skip_barriers = chain_for(layers=4, rows=8), skips
+    with flashmem.load(sample.path, host=vulkan_spy.host, api="vulkan") as model:
+        is_right = np.array_equal(model.run(sample.inputs)["y"], sample.expected)
+    assert is_right == (vulkan_spy.reordered == 0) == (not skips)
+
+
 def test_an_engine_takes_the_api_that_its_package_has(chain_for, tmp_path):
     sample = chain_for()
     with flashmem.Engine() as engine:

@@ -278,6 +278,12 @@ void act(Tag<&Api::CmdWriteTimestamp>, Dispatchable buffer, Flags stage, Object 
   real.CmdWriteTimestamp(buffer, stage, pool, query);
 }
 
+template <typename... Rest>
+void act(Tag<&Api::CmdCopyBuffer>, Dispatchable buffer, Rest... rest) {
+  record_unordered(buffer);
+  real.CmdCopyBuffer(buffer, rest...);
+}
+
 Result act(Tag<&Api::EndCommandBuffer>, Dispatchable buffer) {
   record_unordered(buffer);
   return real.EndCommandBuffer(buffer);
@@ -286,9 +292,9 @@ Result act(Tag<&Api::EndCommandBuffer>, Dispatchable buffer) {
 template <typename... Rest>
 void act(Tag<&Api::CmdPipelineBarrier>, Dispatchable buffer, Flags from, Flags to, Flags flags,
          uint32_t count, Rest... rest) {
+  if (state.skip_barriers && count != 0) return;
   record_unordered(buffer);
-  if (!state.skip_barriers || count == 0)
-    real.CmdPipelineBarrier(buffer, from, to, flags, count, rest...);
+  real.CmdPipelineBarrier(buffer, from, to, flags, count, rest...);
 }
 
 Result act(Tag<&Api::QueueSubmit>, Dispatchable given, uint32_t, const SubmitInfo* info,

@@ -26,7 +26,7 @@ endef
 
 .NOTPARALLEL:
 .PHONY: demo test test-models test-installs test-kotlin test-aarch64 test-pinned node-tests explore fuzz
-.PHONY: phone-stats test-phones test-gpu
+.PHONY: phone-stats test-phones test-gpu test-benchmarks
 .PHONY: test-vulkan stress bench-peers lint format install driver lint-tools test-tools test-packages clean
 
 demo: driver
@@ -109,6 +109,9 @@ fuzz: test-tools
 
 stress: test-tools
 	FLASHMEM_STRESS_SECONDS=300 $(BIN)/pytest tests/runtime/test_native.py -k eight_threads
+
+test-benchmarks: test-tools
+	$(BIN)/pytest -n auto --dist worksteal tests/benchmarks/rehearsal_checks.py $(PYTEST_FLAGS)
 
 # Needs a GPU with OpenCL and Vulkan. `python -m benchmarks.publish` puts a result in the docs.
 bench-peers: $(VENV)/.test

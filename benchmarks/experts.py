@@ -59,7 +59,7 @@ def replay(package: Path, budget: int, ids: Sequence[int], api: str = "opencl") 
             "load_ms": model.stats.load_ms,
             "peak_bytes": model.stats.peak_bytes,
             "host_bytes": meter.host_bytes(),
-            "device_bytes": meter.device_bytes(),
+            "device_bytes": meter.device_bytes() or 0,  # Only NVIDIA counts it apart.
             "page_cache_bytes": _cached_bytes() - cached_bytes,
         }
 
@@ -141,7 +141,7 @@ def measure_resident(
         packages |= {api + " buffer" * (storage == "buffer"): (package, api) for api in APIS}
     os.sync()
     errors = talking.errors({api: packages[api] for api in APIS})
-    speeds = talking.side_by_side(source, packages, [512], RESIDENT_ROUNDS)
+    speeds = talking.side_by_side(source, packages, [512], 1 if sizes is TINY else RESIDENT_ROUNDS)
     yield {"device": afresh(talking.device_name), "resident": {NAME: speeds}}
     yield {"errors": {NAME: errors}}
     ids = range(len(routes), len(routes) + RANDOM_TOKENS // 2)

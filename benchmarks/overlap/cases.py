@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
-from flashmem_tvm.package.file import read_program, replace_program
+from flashmem_tvm.package.file import Writer, read_program, replace_program
 from flashmem_tvm.package.program import Program
 from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.support import npz
@@ -63,8 +63,9 @@ class Case:
 
 def write_shell(path: Path, program: Program) -> None:
     """A package with a hole where its weights would be. It can be planned, and takes no room."""
-    path.write_bytes(b"")
-    replace_program(path, program)
+    with path.open("wb") as file:
+        Writer(file).finish(program)
+    replace_program(path, program)  # This moves it beyond the pages.
 
 
 def prepare(case: Case, fusion: str, tuning: Path | None, device: str | None) -> None:

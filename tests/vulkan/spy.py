@@ -10,7 +10,7 @@ from tests.runtime.spy import Spy, load_spy
 
 ROLES = {"itself": 0, "baseline": 1, "card": 2}
 _OWN = (
-    *("role", "padding_bytes", "takes_allowance", "reject_at", "hold_from"),
+    *("role", "padding_bytes", "takes_allowance", "rejects_readers", "holds_readers"),
     *("recordings", "reordered", "skip_barriers", "imported"),
 )
 

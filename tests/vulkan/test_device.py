@@ -197,7 +197,7 @@ class TestBoth:
         sample = chain_for("both")
         with flashmem.Engine(host=vulkan_spy.host) as engine:
             engine.load(chain_for(layers=1).path).close()
-            vulkan_spy.reject_at = vulkan_spy.source_builds + 2
+            vulkan_spy.rejects_readers = True
             sample.check(engine.load(sample.path).run(sample.inputs))
             assert engine.stats.api == "opencl"
             assert "cannot compile kernel" in engine.stats.api_reason
@@ -221,7 +221,7 @@ engine = flashmem.Engine(); engine.load({str(chain_for("both").path)!r}); print(
 
 
 def test_an_early_start_runs_before_the_last_kernel_is_built(chain_for, vulkan_spy):
-    sample, vulkan_spy.hold_from = chain_for(layers=4, rows=8), 3
+    sample, vulkan_spy.holds_readers = chain_for(layers=4, rows=8), True
     options = {"host": vulkan_spy.host, "api": "vulkan", "start_early": True}
     with flashmem.load(sample.path, **options) as model:
         future = model.submit(sample.inputs)
@@ -231,7 +231,7 @@ def test_an_early_start_runs_before_the_last_kernel_is_built(chain_for, vulkan_s
                 threading.Event().wait(0.01)
             assert not future.done()
         finally:
-            vulkan_spy.hold_from = 0
+            vulkan_spy.holds_readers = False
         sample.check(future.result())
         assert model.stats.kernels_compiled == 3
     with flashmem.load(sample.path, **options) as model:
@@ -239,9 +239,10 @@ def test_an_early_start_runs_before_the_last_kernel_is_built(chain_for, vulkan_s
 
 
 def test_after_an_early_start_a_rejected_kernel_fails_each_run(chain_for, vulkan_spy):
-    sample, vulkan_spy.hold_from, vulkan_spy.reject_at = chain_for(layers=4, rows=8), 3, 3
+    sample = chain_for(layers=4, rows=8)
+    vulkan_spy.holds_readers = vulkan_spy.rejects_readers = True
     with flashmem.load(sample.path, host=vulkan_spy.host, api="vulkan", start_early=True) as model:
-        vulkan_spy.hold_from = 0
+        vulkan_spy.holds_readers = False
         for _ in range(2):
             with pytest.raises(flashmem.Error, match="cannot compile kernel layer"):
                 model.run(sample.inputs)

@@ -33,8 +33,8 @@ struct State : SpyState {
   std::atomic<int64_t> padding_bytes;  // Added to each image.
   // Pads as much as a package allows for. Or FLASHMEM_SPY_PADS.
   std::atomic<int64_t> takes_allowance;
-  std::atomic<int64_t> reject_at;  // The compiler rejects from this value of `source_builds` on.
-  std::atomic<int64_t> hold_from;  // Builds from this value on wait until it is 0.
+  // The compiler rejects each kernel that reads an image, or keeps it waiting until this is 0.
+  std::atomic<int64_t> rejects_readers, holds_readers;
   std::atomic<int64_t> recordings, reordered, skip_barriers, imported;
   char only[64];  // Unless empty, `calls` counts this function alone.
 } state;
@@ -214,12 +214,22 @@ void act(Tag<&Api::FreeMemory>, Dispatchable device, Object memory, const void* 
   real.FreeMemory(device, memory, allocator);
 }
 
+thread_local bool reads_image;  // Of the kernel that this thread builds.
+
+Result act(Tag<&Api::CreateDescriptorSetLayout>, Dispatchable device,
+           const DescriptorSetLayoutCreateInfo* info, const void* allocator, Object* made) {
+  reads_image = std::any_of(info->pBindings, info->pBindings + info->bindingCount, [](auto each) {
+    return each.descriptorType == kDescriptorTypeSampledImage;
+  });
+  return real.CreateDescriptorSetLayout(device, info, allocator, made);
+}
+
 Result act(Tag<&Api::CreateComputePipelines>, Dispatchable device, Object cache, uint32_t count,
            const ComputePipelineCreateInfo* info, const void* allocator, Object* made) {
   constexpr Result kUnknown = -13;
-  const int64_t number = ++state.source_builds;
-  while (state.hold_from != 0 && number >= state.hold_from) usleep(1000);
-  if (state.reject_at != 0 && number >= state.reject_at) return kUnknown;
+  ++state.source_builds;
+  while (reads_image && state.holds_readers) usleep(1000);
+  if (reads_image && state.rejects_readers) return kUnknown;
   return real.CreateComputePipelines(device, cache, count, info, allocator, made);
 }
 

@@ -186,7 +186,7 @@ class Page(html.parser.HTMLParser):
 def test_a_report_accounts_for_the_run_and_keeps_names_as_text(tmp_path, sample, is_real):
     np.savez(tmp_path / "in.npz", **sample.inputs)
     real = ("--run", "--inputs", tmp_path / "in.npz") * is_real
-    options = "--profile", "adreno-750", "--goal", "repeated", "--read-rate", "10MB/s"
+    options = "--profile", "adreno-750", "--goal", "repeated", "--read-rate", "2MB/s"
     summary = flashmem("report", sample.path, *options, *real, "-o", tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
     assert HOSTILE in page.texts and any(f"page 0: {HOSTILE}" in text for text in page.texts)

@@ -200,7 +200,10 @@ def test_set_budget_returns_memory_during_a_run_and_uses_more_when_given_it(slow
         assert model.stats.bytes_read == slow.row_bytes
 
 
+@pytest.mark.opencl
 def test_a_lower_budget_shrinks_the_process_every_time(tmp_path):
+    """glibc may keep one of lavapipe's large blocks, so Vulkan's are counted at the driver."""
+
     def resident_bytes():
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")

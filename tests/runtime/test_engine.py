@@ -5,6 +5,8 @@ import gc
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -15,6 +17,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.package.program import Format
 from flashmem_tvm.runtime import Engine, inspect, load
 from tests.runtime.packages import WIDTH, write_accumulator, write_chain
+from tests.vulkan.mode import ON_VULKAN
 from tests.waiting import wait_until
 
 BOOKKEEPING_BYTES = 40_000  # More than any model here needs while idle.
@@ -200,23 +203,27 @@ def test_set_budget_returns_memory_during_a_run_and_uses_more_when_given_it(slow
         assert model.stats.bytes_read == slow.row_bytes
 
 
-@pytest.mark.opencl
-def test_a_lower_budget_shrinks_the_process_every_time(tmp_path):
-    """glibc may keep one of lavapipe's large blocks, so Vulkan's are counted at the driver."""
-
-    def resident_bytes():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
-
+def test_a_lower_budget_shrinks_the_process_every_time(tmp_path, monkeypatch):
     sample = write_chain(tmp_path / "m.fmem", layers=24, rows=4096)
-    with Engine(device="cpu") as engine:  # Whose device memory is the process's own.
-        model = engine.load(sample.path)
-        for _ in range(3):
-            engine.set_budget(None)
-            sample.check(model.run(sample.inputs))
-            before = resident_bytes()
-            engine.set_budget(budget_for(sample))
-            assert before - resident_bytes() > 0.8 * sample.page_bytes
+    np.savez(arrays := tmp_path / "arrays.npz", y=sample.expected, **sample.inputs)
+    if ON_VULKAN:  # glibc does not trim the top of a thread's arena, where lavapipe's blocks lie.
+        monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    script = f"""
+import mmap, pathlib, numpy as np, flashmem_tvm as flashmem
+def resident_bytes():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+inputs = dict(np.load({str(arrays)!r}))
+expected = inputs.pop("y")
+with flashmem.Engine(device="cpu") as engine:  # Whose device memory is the process's own.
+    model = engine.load({str(sample.path)!r})
+    for _ in range(3):
+        engine.set_budget(None)
+        assert model.run(inputs)["y"].tobytes() == expected.tobytes()
+        before = resident_bytes()
+        engine.set_budget({budget_for(sample)})
+        assert (freed := before - resident_bytes()) > {0.8 * sample.page_bytes}, freed
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_prefetch_reads_ahead_so_that_the_run_does_not_wait(chain, tiny):

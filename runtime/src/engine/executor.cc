@@ -94,7 +94,7 @@ bool Executor::walk(Lock& lock, Cursor& cursor) {
   begin_stretch(cursor, 0);
   if (!std::exchange(run.inputs_copied, true)) {
     cursor.values.start(run.options);
-    copy_in(lock, run, queue_);
+    copy_in(lock, run, queue_, streamer_);
   }
   while (run.next_step < cursor.entry.step_count()) {
     if (!take_step(lock, cursor)) {

@@ -97,6 +97,38 @@ class RowReader final : public Job {
   uint64_t rows_per_piece_;
 };
 
+// A driver copies from ordinary memory on one thread, and the device waits for each part of it.
+class InputCopier final : public Job {
+ public:
+  InputCopier(const Memory& arena, uint64_t offset, uint64_t size_bytes, const void* from,
+              Queue& queue, uint64_t piece_bytes)
+      : arena_(arena),
+        offset_(offset),
+        size_bytes_(size_bytes),
+        from_(from),
+        queue_(queue),
+        piece_bytes_(piece_bytes) {}
+
+  size_t pieces() const { return count_pieces(size_bytes_, piece_bytes_); }
+
+  uint64_t run(size_t piece, Staging& staging, size_t /*lane*/) override {
+    const uint64_t offset = piece * piece_bytes_;
+    const uint64_t size_bytes = std::min(piece_bytes_, size_bytes_ - offset);
+    std::memcpy(staging.data(), static_cast<const uint8_t*>(from_) + offset, size_bytes);
+    staging.occupy(queue_, queue_.upload(arena_, offset_ + offset, size_bytes, staging.memory(),
+                                         staging.data(), 0));
+    return 0;
+  }
+
+ private:
+  const Memory& arena_;
+  uint64_t offset_;
+  uint64_t size_bytes_;
+  const void* from_;
+  Queue& queue_;
+  uint64_t piece_bytes_;
+};
+
 // A driver copies to ordinary memory on one thread, and pays that memory's page faults there too.
 class OutputCopier final : public Job {
  public:
@@ -138,13 +170,20 @@ uint64_t likely_bytes(Run& run, size_t output) {
 
 }  // namespace
 
-void copy_in(Lock& lock, const Run& run, Queue& queue) {
+void copy_in(Lock& lock, const Run& run, Queue& queue, Streamer& streamer) {
   const Entry& entry = *run.entry;
-  const Unlocked unlocked(lock);
   for (size_t i = 0; i < entry.inputs.size(); ++i) {
     const uint64_t size_bytes = input_bytes(entry, run.options, i);
     if (size_bytes == 0 || entry.inputs[i].on_host) continue;
-    queue.write(run.memory(), entry.inputs[i].arena_offset, size_bytes, run.options.inputs[i].data);
+    const uint64_t offset = entry.inputs[i].arena_offset;
+    const void* data = run.options.inputs[i].data;
+    if (size_bytes > kStagedOutputBytes) {
+      InputCopier copier(run.memory(), offset, size_bytes, data, queue, streamer.payload_bytes());
+      streamer.share(lock, copier, copier.pieces(), *run.model);
+    } else {
+      const Unlocked unlocked(lock);
+      queue.write(run.memory(), offset, size_bytes, data);
+    }
   }
 }
 

@@ -14,7 +14,7 @@ struct RowBuffer {
 };
 
 // These queue the inputs, and the table rows that one of them names.
-void copy_in(Lock& lock, const Run& run, Queue& queue);
+void copy_in(Lock& lock, const Run& run, Queue& queue, Streamer& streamer);
 void look_up(Lock& lock, const Run& run, const Lookup& lookup, Queue& queue, Streamer& streamer,
              RowBuffer& buffer);
 

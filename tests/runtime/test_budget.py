@@ -6,9 +6,12 @@ import time
 import numpy as np
 import pytest
 
+import flashmem_tvm as flashmem
 from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime import Engine, inspect, load
+from tests.frontends.harness import assert_close, run_onnxruntime
 from tests.runtime.packages import write_chain
+from tests.small_models import dense
 
 
 def test_every_budget_gives_the_same_bits_and_more_room_means_fewer_reads(chain, spy):
@@ -73,6 +76,16 @@ def test_a_model_ten_times_deeper_loads_in_at_most_twelve_times_as_long(tmp_path
         return min(times)
 
     assert load_seconds(5000) <= 12 * load_seconds(500)
+
+
+def test_a_large_input_arrives_whole(tmp_path):
+    model, inputs = dense(1, rows=9001, width=70)
+    flashmem.compile(model, path := tmp_path / "m.fmem")
+    for budget in (inspect(path).min_budget_bytes, None):
+        with load(path, budget) as loaded:
+            for scale in (1, -2):
+                scaled = {name: scale * x for name, x in inputs.items()}
+                assert_close(loaded.run(scaled), run_onnxruntime(model, scaled), 1e-4)
 
 
 def test_a_large_output_arrives_whole(tmp_path):

@@ -97,68 +97,30 @@ class RowReader final : public Job {
   uint64_t rows_per_piece_;
 };
 
-// A driver copies from ordinary memory on one thread, and the device waits for each part of it.
-class InputCopier final : public Job {
- public:
-  InputCopier(const Memory& arena, uint64_t offset, uint64_t size_bytes, const void* from,
-              Queue& queue, uint64_t piece_bytes)
-      : arena_(arena),
-        offset_(offset),
-        size_bytes_(size_bytes),
-        from_(from),
-        queue_(queue),
-        piece_bytes_(piece_bytes) {}
+// Moves a large tensor through staging, a piece for each reader. A driver would copy ordinary
+// memory on one thread, and pay its page faults there too.
+template <typename Move>
+void move_in_pieces(Lock& lock, const Run& run, Streamer& streamer, uint64_t size_bytes,
+                    const Move& move) {
+  class Mover final : public Job {
+   public:
+    Mover(const Move& move, uint64_t size_bytes, uint64_t piece_bytes)
+        : move_(move), size_bytes_(size_bytes), piece_bytes_(piece_bytes) {}
 
-  size_t pieces() const { return count_pieces(size_bytes_, piece_bytes_); }
+    uint64_t run(size_t piece, Staging& staging, size_t /*lane*/) override {
+      const uint64_t offset = piece * piece_bytes_;
+      move_(offset, std::min(piece_bytes_, size_bytes_ - offset), staging);
+      return 0;
+    }
 
-  uint64_t run(size_t piece, Staging& staging, size_t /*lane*/) override {
-    const uint64_t offset = piece * piece_bytes_;
-    const uint64_t size_bytes = std::min(piece_bytes_, size_bytes_ - offset);
-    std::memcpy(staging.data(), static_cast<const uint8_t*>(from_) + offset, size_bytes);
-    staging.occupy(queue_, queue_.upload(arena_, offset_ + offset, size_bytes, staging.memory(),
-                                         staging.data(), 0));
-    return 0;
-  }
-
- private:
-  const Memory& arena_;
-  uint64_t offset_;
-  uint64_t size_bytes_;
-  const void* from_;
-  Queue& queue_;
-  uint64_t piece_bytes_;
-};
-
-// A driver copies to ordinary memory on one thread, and pays that memory's page faults there too.
-class OutputCopier final : public Job {
- public:
-  OutputCopier(const Memory& arena, uint64_t offset, uint64_t size_bytes, void* to, Queue& queue,
-               uint64_t piece_bytes)
-      : arena_(arena),
-        offset_(offset),
-        size_bytes_(size_bytes),
-        to_(to),
-        queue_(queue),
-        piece_bytes_(piece_bytes) {}
-
-  size_t pieces() const { return count_pieces(size_bytes_, piece_bytes_); }
-
-  uint64_t run(size_t piece, Staging& staging, size_t /*lane*/) override {
-    const uint64_t offset = piece * piece_bytes_;
-    const uint64_t size_bytes = std::min(piece_bytes_, size_bytes_ - offset);
-    queue_.download(arena_, offset_ + offset, size_bytes, staging.memory(), staging.data());
-    std::memcpy(static_cast<uint8_t*>(to_) + offset, staging.data(), size_bytes);
-    return 0;
-  }
-
- private:
-  const Memory& arena_;
-  uint64_t offset_;
-  uint64_t size_bytes_;
-  void* to_;
-  Queue& queue_;
-  uint64_t piece_bytes_;
-};
+   private:
+    const Move& move_;
+    uint64_t size_bytes_;
+    uint64_t piece_bytes_;
+  };
+  Mover mover(move, size_bytes, streamer.payload_bytes());
+  streamer.share(lock, mover, count_pieces(size_bytes, streamer.payload_bytes()), *run.model);
+}
 
 // What the run would write to an output's buffer if it ended now. A size that a step has yet to
 // set counts at its least, so the rest of a buffer that was made for the bounds stays untouched.
@@ -176,10 +138,14 @@ void copy_in(Lock& lock, const Run& run, Queue& queue, Streamer& streamer) {
     const uint64_t size_bytes = input_bytes(entry, run.options, i);
     if (size_bytes == 0 || entry.inputs[i].on_host) continue;
     const uint64_t offset = entry.inputs[i].arena_offset;
-    const void* data = run.options.inputs[i].data;
-    if (size_bytes > kStagedOutputBytes) {
-      InputCopier copier(run.memory(), offset, size_bytes, data, queue, streamer.payload_bytes());
-      streamer.share(lock, copier, copier.pieces(), *run.model);
+    const auto* data = static_cast<const uint8_t*>(run.options.inputs[i].data);
+    if (size_bytes > kStagedBytes) {
+      move_in_pieces(lock, run, streamer, size_bytes,
+                     [&](uint64_t at, uint64_t piece_bytes, Staging& staging) {
+                       std::memcpy(staging.data(), data + at, piece_bytes);
+                       staging.occupy(queue, queue.upload(run.memory(), offset + at, piece_bytes,
+                                                          staging.memory(), staging.data(), 0));
+                     });
     } else {
       const Unlocked unlocked(lock);
       queue.write(run.memory(), offset, size_bytes, data);
@@ -209,7 +175,7 @@ void look_up(Lock& lock, const Run& run, const Lookup& lookup, Queue& queue, Str
 bool has_unready_outputs(Run& run) {
   uint64_t total_bytes = 0;
   for (size_t i = 0; i < run.entry->outputs.size(); ++i) total_bytes += likely_bytes(run, i);
-  return total_bytes > std::max(run.ready_output_bytes, kStagedOutputBytes);
+  return total_bytes > std::max(run.ready_output_bytes, kStagedBytes);
 }
 
 void make_outputs_ready(Lock& lock, Run& run) {
@@ -241,7 +207,7 @@ void copy_out(Lock& lock, Run& run, Queue& queue, Streamer& streamer) {
       const Tensor& output = entry.outputs[i];
       const uint64_t size_bytes = values.output_bytes(output);
       require_room(output, options.outputs[i], size_bytes);
-      if (options.outputs[i].data && size_bytes != 0 && size_bytes <= kStagedOutputBytes) {
+      if (options.outputs[i].data && size_bytes != 0 && size_bytes <= kStagedBytes) {
         queue.read(run.memory(), output.arena_offset, size_bytes, options.outputs[i].data);
       }
     }
@@ -253,10 +219,14 @@ void copy_out(Lock& lock, Run& run, Queue& queue, Streamer& streamer) {
   }
   for (size_t i = 0; i < entry.outputs.size(); ++i) {
     const uint64_t size_bytes = values.output_bytes(entry.outputs[i]);
-    if (!options.outputs[i].data || size_bytes <= kStagedOutputBytes) continue;
-    OutputCopier copier(run.memory(), entry.outputs[i].arena_offset, size_bytes,
-                        options.outputs[i].data, queue, streamer.payload_bytes());
-    streamer.share(lock, copier, copier.pieces(), *run.model);
+    if (!options.outputs[i].data || size_bytes <= kStagedBytes) continue;
+    const uint64_t offset = entry.outputs[i].arena_offset;
+    auto* data = static_cast<uint8_t*>(options.outputs[i].data);
+    move_in_pieces(
+        lock, run, streamer, size_bytes, [&](uint64_t at, uint64_t piece_bytes, Staging& staging) {
+          queue.download(run.memory(), offset + at, piece_bytes, staging.memory(), staging.data());
+          std::memcpy(data + at, staging.data(), piece_bytes);
+        });
   }
 }
 

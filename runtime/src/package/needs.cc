@@ -32,8 +32,10 @@ uint64_t count_pieces(const Program& program, const Entry& entry) {
     const uint64_t rows = std::clamp<uint64_t>(program.chunk_bytes / row_bytes, 1, kRowsPerPiece);
     pieces += (indices.size_bytes / indices.element_bytes + rows - 1) / rows;
   }
-  for (const Tensor& output : entry.outputs) {
-    if (output.size_bytes > kStagedOutputBytes) pieces += output.size_bytes / program.chunk_bytes;
+  for (const auto* tensors : {&entry.inputs, &entry.outputs}) {
+    for (const Tensor& tensor : *tensors) {
+      if (tensor.size_bytes > kStagedBytes) pieces += tensor.size_bytes / program.chunk_bytes;
+    }
   }
   return pieces;
 }

@@ -7,8 +7,8 @@ namespace flashmem {
 
 // Covers the host record of one slot.
 constexpr uint64_t kSlotRecordBytes = 256;
-// Outputs above this size leave through staging, in parallel.
-constexpr uint64_t kStagedOutputBytes = 1 << 20;
+// Inputs and outputs above this size go through staging, in parallel.
+constexpr uint64_t kStagedBytes = 1 << 20;
 // Table rows that one reader fetches at a time, if staging holds that many.
 constexpr uint64_t kRowsPerPiece = 16;
 

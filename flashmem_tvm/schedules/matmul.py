@@ -39,9 +39,10 @@ from flashmem_tvm.ir.sizes import Extent, Shape
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules import matmul_cost, phone_cost
 from flashmem_tvm.schedules.code import HALF_QUAD, QUAD, Code
-from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES, Problem, Sizes, Tiling
+from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES, UNROLLED, Problem, Sizes, Tiling
 from flashmem_tvm.schedules.matmul_group import Group
 from flashmem_tvm.schedules.matmul_phone import PhoneGroup
+from flashmem_tvm.schedules.matmul_staged import StagedGroup
 from flashmem_tvm.schedules.rule import TEXTURED, Rule, Setting, without_textures
 from flashmem_tvm.schedules.runs import period_of
 
@@ -55,13 +56,13 @@ class Matmul(Rule):
     kind = Kind.CONTRACTION
     name = "matmul"
     knobs: ClassVar = {
-        "rows": (1, 2, 4, 8),
-        "quads": (1, 2),
+        "rows": (1, 2, 3, 4, 5, 6, 7, 8),
+        "quads": (1, 2, 3),
         "items_m": (1, 2, 4, 8, 16, 32),
         "items_n": (1, 2, 4, 8, 16, 32),
         "items_k": (1, 2, 4, 8, 16, 32, 64),
         "depth": (1, 2, 4, 8),
-        "staged": (0, 1),
+        "staged": (0, 1, UNROLLED),
     }
 
     def operator_class(self) -> OperatorClass:
@@ -176,7 +177,7 @@ class Matmul(Rule):
         else:
             b, group_n, group_m = code.digits(group, [batches, groups_n, groups_m])
         is_half = self.target.capabilities.half_arithmetic
-        make: Callable[..., Group] = Group
+        make: Callable[..., Group] = StagedGroup if tiling.staged else Group
         if self.target.is_phone and not tiling.staged:
             inner = phone_cost.inner_of(tiling, self._problems[-1], self.target)
             make, is_half = functools.partial(PhoneGroup, inner=inner), False

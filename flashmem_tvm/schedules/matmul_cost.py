@@ -10,14 +10,14 @@ from flashmem_tvm.schedules.rule import power_of_two_above
 
 Sizes = tuple[int, int, int, int]  # batches, rows, columns, and the length of the reduction
 QUAD_BYTES = 16
-_MIN_ITEMS = 32
+UNROLLED = 2  # a value of `staged`
+_MIN_ITEMS, _MIN_UNROLLED_ITEMS = 32, 128
 # Vectors that an item may hold between loading and using them.
 _MAX_PENDING_QUADS = 32
 _MAX_FETCHED_QUADS = 12
 _WARP = 32
-_CORE_REGISTERS = 1 << 16
-_LAUNCH_NS = 4100
-_LONG_CODE = 150
+_CORE_REGISTERS, _CORE_LOCAL_BYTES = 1 << 16, 132_000
+_LAUNCH_NS = 3100
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,11 @@ class Problem:
 
 @dataclass(frozen=True)
 class Tiling:
-    """`depth` is how many vectors of the reduction an item takes in each round."""
+    """`depth` is how many vectors of the reduction an item takes in each round.
+
+    Only an unrolled one has sums that are no power of two. With those, a large GPU's cores can get
+    equal shares of almost any size.
+    """
 
     rows: int
     quads: int
@@ -78,13 +82,19 @@ class Tiling:
         return self.depth * self.items_k
 
     @property
+    def copies(self) -> int:
+        """Of the code that multiplies."""
+        return 1 if self.staged == 1 else self.depth
+
+    @property
     def staged_pitch(self) -> int:
         """One more than the rows, so that writing along the reduction meets no bank twice."""
         return self.group_rows + 1
 
     @property
     def staged_quads(self) -> int:
-        return self.staged * self.round_quads * (self.staged_pitch + LANES * self.group_quads)
+        quads = self.round_quads * (self.staged_pitch + LANES * self.group_quads)
+        return quads if self.staged else 0
 
     def local_room(self, target: Target) -> int:
         """With few sums, Adreno may run it in waves twice as wide, as it would half the items."""
@@ -106,6 +116,12 @@ class Tiling:
             or (self.items_k > 1 and self.items * self.sums > 2 * room)
         ):
             return False
+        if self.staged == UNROLLED:
+            is_large = self.items >= _MIN_UNROLLED_ITEMS and 1 not in (self.depth, self.sums)
+            if not (is_large and target.fast_local_memory):
+                return False
+        elif self.sums != power_of_two_above(self.sums):
+            return False
         if not self.staged:
             return self.depth * (self.rows + LANES * self.quads) <= _MAX_PENDING_QUADS
         fetched = ceil_div(self.group_rows * self.round_quads, self.items)
@@ -126,33 +142,41 @@ class Tiling:
 def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
     """Nanoseconds, on the GPU that the coefficients were fitted to; elsewhere only a ranking.
 
-    They come from a least-squares fit to 4,100 timings of 49 kernels on an NVIDIA H100, where the
-    tiling with the lowest estimate takes on average 13% longer than the fastest one timed.
+    They come from a least-squares fit to 5,467 timings of 67 kernels on an NVIDIA H200, where the
+    tiling with the lowest estimate takes on average 4% longer than the fastest one timed.
     """
     t, (b, m, n, k) = tiling, problem.sizes
+    items, sums, operands = t.items, t.sums, t.rows + LANES * t.quads
     groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
     turns, rounds = ceil_div(groups, target.cores), ceil_div(k, LANES * t.round_quads)
-    warps = turns * t.items / _WARP
+    # What the group loads in a round, and what one item holds of that.
+    lefts, rights = t.group_rows * t.round_quads, t.group_quads * t.round_quads
+    own_lefts = ceil_div(lefts, items) if t.staged else t.rows * t.depth
+    held = own_lefts + LANES * (ceil_div(rights, items) if t.staged else t.quads * t.depth)
+    registers = min(28 + LANES * (sums + held + operands * (t.staged > 0)), 255)
+    local_quads = t.local_quads(target)
+    together = min(
+        _CORE_REGISTERS // (registers * items),
+        _CORE_LOCAL_BYTES // (QUAD_BYTES * local_quads + 1024),
+        32,
+    )
+    waves, warps = ceil_div(turns, max(together, 1)), turns * items / _WARP
     # A core with few warps cannot hide their latency, and takes as long as one with more.
-    busy = math.hypot(warps, target.busy_items / target.cores / _WARP)
-    operands = t.rows + LANES * t.quads
+    busy = math.hypot(warps, 3 * waves)
+    step_ns, round_ns = 1.9 * busy * sums, 208.0 * waves
     if t.staged:
-        steps, unrolled = rounds * t.depth, 1
-        lefts, rights = t.rows / t.items_n, LANES * t.quads / t.items_m
-        near_ns = operands * (1.04 if target.fast_local_memory else 4.0)
+        steps, near_ns = rounds * t.depth, 0.62 if t.staged == UNROLLED else 1.12
+        step_ns += warps * operands * (near_ns if target.fast_local_memory else 4.0)
+        round_ns += turns * (2.17 * lefts + 6.21 * rights + 88 * t.round_quads) / _WARP
+        round_ns += 4.27 * busy * own_lefts * problem.gathering + 5 * waves * held
     else:
-        steps, unrolled = ceil_div(k, LANES * t.items_k), t.depth
-        lefts, rights = t.rows, LANES * t.quads
-        near_ns = 0.3 * t.rows * min(t.items_m, ceil_div(_WARP, t.items_n))
-    arithmetic_ns = busy * (1.6 * t.sums + 3.45 * problem.gathering * lefts)
-    loading_ns = warps * (near_ns + rights * (1.83 + 1.11 / t.items_n))
-    traffic_ns = 3.25 * turns * t.items_k * (t.group_rows + LANES * t.group_quads) / _WARP
-    registers = min(30 + LANES * (t.sums + operands * unrolled), 255)
-    waves = ceil_div(turns, max(1, _CORE_REGISTERS // (registers * t.items)))
-    # The fit gave 110, with operands in the cache. Inside a model, weights come from memory.
-    waiting_ns = 200 * waves * rounds
-    joining_ns = 4.16 * warps * t.sums + 11.7 * waves * max(t.items_k, t.sums)
-    total_ns = _LAUNCH_NS + steps * (arithmetic_ns + loading_ns + traffic_ns) + waiting_ns
+        steps = ceil_div(k, LANES * t.items_k)
+        step_ns += warps * (t.rows * (1.02 + 0.06 * ceil_div(_WARP, t.items_n)) + 10.8 * t.quads)
+        step_ns += 0.76 * turns * t.items_k * (t.group_rows + LANES * t.group_quads) / _WARP
+        step_ns += 2.17 * busy * t.rows * problem.gathering
+    is_halved = t.items_k > 1 and items * sums > local_quads
+    finishing_ns = waves * (198 * ceil_div(sums, t.items_k) + 11.2 * t.items_k + 770 * is_halved)
     # Among near equals, prefer short code: the driver compiles it on a model's first ever run.
-    length = unrolled * (t.sums + 2 * problem.gathering * lefts)
-    return (total_ns + joining_ns * (t.items_k > 1)) * (1 + length / _LONG_CODE)
+    length = t.copies * sums + 2 * problem.gathering * own_lefts
+    total_ns = _LAUNCH_NS + steps * step_ns + rounds * round_ns + 8.66 * warps * sums
+    return total_ns + finishing_ns + 3 * length

@@ -1,4 +1,4 @@
-"""The code of a matmul's work group, for one tiling."""
+"""The code of a matmul's work group, for one tiling that loads its operands where it uses them."""
 
 import itertools
 import math
@@ -18,6 +18,7 @@ from flashmem_tvm.ir.sizes import Size, bound
 from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
 from flashmem_tvm.schedules.matmul_cost import Tiling
 
+Place = dict[ir.Var, ir.Expr]
 _ZERO = tirx.const(0, "float32")
 
 
@@ -38,8 +39,7 @@ class Group:
         code, tiling = self.code, self.tiling
         self.reduction = code.kernel.reductions[0]
         self.k_quads = ceil_div(self.reduction.k.size, LANES)
-        self.item_n = code.index("item_n", self.item % tiling.items_n)
-        self.item_m = code.index("item_m", self.item // tiling.items_n % tiling.items_m)
+        self.item_n, self.item_m = map(code.index, ("item_n", "item_m"), self._place())
         self.item_k = code.index("item_k", self.item // tiling.plane)
         for at in range(tiling.sums):
             code.set(self.sums, at, self._as_sum(tirx.Broadcast(_ZERO, LANES)))
@@ -53,11 +53,10 @@ class Group:
         else:
             self._finish_own()
 
-    def _sum(self) -> None:
-        if self.tiling.staged:
-            self._sum_staged()
-        else:
-            self._sum_direct()
+    def _place(self) -> tuple[ir.Expr, ir.Expr]:
+        """The item's column and row in its plane."""
+        t = self.tiling
+        return self.item % t.items_n, self.item // t.items_n % t.items_m
 
     def _row(self, within: ir.Expr) -> ir.Expr:
         return self.code.clamped("m", self.first_row + within, self.code.kernel.m.size)
@@ -97,18 +96,23 @@ class Group:
         inside = k_quad * LANES + step < as_index(self.reduction.k.size)
         return self.code.choose(inside, term, _ZERO)
 
-    def _term(
-        self, factor: ir.Expr, at: dict[ir.Var, ir.Expr], k_quad: ir.Expr, step: int, mask: bool
-    ) -> ir.Expr:
+    def _at(self, at: Place, k_quad: ir.Expr, step: int) -> Place:
+        inside = self.code.clamped("k_quad", k_quad, bound(self.k_quads))
+        return at | {self.code.kernel.b.var: self.b, self.reduction.k.var: inside * LANES + step}
+
+    def _term(self, factor: ir.Expr, at: Place, k_quad: ir.Expr, step: int, mask: bool) -> ir.Expr:
         """A factor at one step of the reduction."""
-        code, k = self.code, self.reduction.k
-        inside = code.clamped("k_quad", k_quad, bound(self.k_quads))
-        term = code.evaluate(factor, at | {code.kernel.b.var: self.b, k.var: inside * LANES + step})
+        term = self.code.evaluate(factor, self._at(at, k_quad, step))
         return self._masked(term, k_quad, step) if mask else term
 
-    def _left(self, m: ir.Expr, k_quad: ir.Expr, mask: bool) -> ir.Expr:
+    def _left(
+        self, m: ir.Expr, k_quad: ir.Expr, mask: bool, factor: ir.Expr | None = None
+    ) -> ir.Expr:
         """Four steps of one row, as a vector."""
-        at, factor = {self.code.kernel.m.var: m}, self.reduction.value.a
+        at, factor = (
+            {self.code.kernel.m.var: m},
+            self.reduction.value.a if factor is None else factor,
+        )
         terms = [self._term(factor, at, k_quad, step, mask) for step in range(LANES)]
         return self.code.let(pack(terms), "left")
 
@@ -134,7 +138,7 @@ class Group:
             total = Intrinsic.ADD_PRODUCTS(dtype, self.sums[at], left, *right)
             self.code.set(self.sums, at, total)
 
-    def _sum_direct(self) -> None:
+    def _sum(self) -> None:
         code, tiling = self.code, self.tiling
         rows, quads = self._own_places()
 
@@ -157,105 +161,6 @@ class Group:
                     k_quad = code.clamped("k_quad", k_quad, bound(self.k_quads))
                     self._multiply(*operands(k_quad, mask=True))
 
-    def _sum_staged(self) -> None:
-        """Local memory holds the left operand as [k quad][row], then the right as [step][quad]."""
-        code, tiling = self.code, self.tiling
-        lefts, rights = (
-            tiling.group_rows * tiling.round_quads,
-            tiling.group_quads * tiling.round_quads,
-        )
-        left_jobs, right_jobs = (
-            [at * tiling.items + self.item for at in range(ceil_div(count, tiling.items))]
-            for count in (lefts, rights)
-        )
-        rows, quads = self._operand_places(
-            (self._row(job // tiling.round_quads) for job in left_jobs),
-            (job % tiling.group_quads for job in right_jobs),
-        )
-        is_fixed = not isinstance(self.reduction.k.size, Size)
-        fetched = code.private(len(left_jobs) + LANES * len(right_jobs))
-
-        def left_at(k_quad: ir.Expr, row: ir.Expr) -> ir.Expr:
-            return k_quad * tiling.staged_pitch + row
-
-        def right_at(k_quad: ir.Expr, step: int, quad: ir.Expr) -> ir.Expr:
-            start = tiling.round_quads * tiling.staged_pitch
-            return start + (k_quad * LANES + step) * tiling.group_quads + quad
-
-        def fetch(first: ir.Expr) -> None:
-            for at, (job, m) in enumerate(zip(left_jobs, rows, strict=True)):
-                with code.when(job < lefts):
-                    code.set(fetched, at, self._left(m, first + job % tiling.round_quads, is_fixed))
-            for at, (job, n) in enumerate(zip(right_jobs, quads, strict=True)):
-                with code.when(job < rights):
-                    k_quad = first + job // tiling.group_quads % tiling.round_quads
-                    for step, vector in enumerate(self._right(n, k_quad, is_fixed)):
-                        code.set(fetched, len(left_jobs) + at * LANES + step, vector)
-
-        def mask_last(number: ir.Expr) -> None:
-            """A run's length is tested in the one round that it ends in, after the loads arrive."""
-            first = number * tiling.round_quads
-            with code.when(
-                number >= as_index(self.reduction.k.size // (LANES * tiling.round_quads))
-            ):
-                for at, job in enumerate(left_jobs):
-                    k_quad, left = first + job % tiling.round_quads, code.let(fetched[at], "left")
-                    terms = [self._masked(lane_of(left, i), k_quad, i) for i in range(LANES)]
-                    code.set(fetched, at, pack(terms))
-                for (at, job), step in itertools.product(enumerate(right_jobs), range(LANES)):
-                    k_quad = first + job // tiling.group_quads % tiling.round_quads
-                    place = len(left_jobs) + at * LANES + step
-                    right = code.let(fetched[place], "right")
-                    terms = [self._masked(lane_of(right, i), k_quad, step) for i in range(LANES)]
-                    code.set(fetched, place, pack(terms))
-
-        def publish(number: ir.Expr) -> None:
-            if not is_fixed:
-                mask_last(number)
-            for at, job in enumerate(left_jobs):
-                with code.when(job < lefts):
-                    place = left_at(job % tiling.round_quads, job // tiling.round_quads)
-                    code.set(self.local, place, fetched[at])
-            for at, job in enumerate(right_jobs):
-                with code.when(job < rights):
-                    for step in range(LANES):
-                        place = right_at(job // tiling.group_quads, step, job % tiling.group_quads)
-                        code.set(self.local, place, fetched[len(left_jobs) + at * LANES + step])
-
-        def multiply() -> None:
-            with code.loop(tiling.depth, unroll=1) as at:
-                k_quad = at * tiling.items_k + self.item_k
-                own_rows = (i * tiling.items_m + self.item_m for i in range(tiling.rows))
-                own_quads = (i * tiling.items_n + self.item_n for i in range(tiling.quads))
-                self._multiply(
-                    [code.let(self.local[left_at(k_quad, row)], "left") for row in own_rows],
-                    [
-                        [
-                            code.let(self.local[right_at(k_quad, i, quad)], "right")
-                            for i in range(LANES)
-                        ]
-                        for quad in own_quads
-                    ],
-                )
-
-        rounds = ceil_div(self.k_quads, tiling.round_quads)
-        if bound(rounds) == 1:
-            fetch(as_index(0))
-            publish(as_index(0))
-            code.barrier()
-            multiply()
-            code.barrier()
-            return
-        # One turn more than there are rounds, so that the code that fetches stands only once.
-        with code.loop(rounds + 1, unroll=1) as number:
-            with code.when(number < as_index(rounds)):
-                fetch(code.clamped("next", number, bound(rounds)) * tiling.round_quads)
-            with code.when(number > 0):
-                multiply()
-            code.barrier()
-            publish(number)
-            code.barrier()
-
     def _finish_own(self) -> None:
         # A loop keeps the epilogue's code short, but must not index the registers of the main loop.
         code, finished = self.code, self.code.private(self.tiling.sums)
@@ -270,10 +175,8 @@ class Group:
         results = tiling.sums * tiling.plane
 
         def places(part: ir.Expr) -> list[ir.Expr]:
-            return [
-                part * results + at * tiling.plane + self.item % tiling.plane
-                for at in range(tiling.sums)
-            ]
+            own = self.item_m * tiling.items_n + self.item_n
+            return [part * results + at * tiling.plane + own for at in range(tiling.sums)]
 
         while parts * results > math.prod(int(size) for size in self.local.shape):
             parts //= 2

@@ -36,7 +36,7 @@ from flashmem_tvm.ir.kernel import Kernel, Kind, Reduction, read_kernel, write_k
 from flashmem_tvm.ir.stage import Reducer
 from flashmem_tvm.schedules import matmul, rule_for, schedule
 from flashmem_tvm.tuning.trial import write_trial
-from tests.schedules.sweep import items
+from tests.schedules.sweep import is_small
 
 SMALL_GPU = dataclasses.replace(TARGETS["gpu"], cores=2, busy_items=256, max_group_size=64)
 MARK = -7.0
@@ -231,8 +231,7 @@ def live_sizes(kernel):
 
 
 def settings_for(rule):
-    """Oclgrind simulates each work item, so these have small groups."""
-    small, chance = [each for each in rule.settings() if items(each) <= 64], random.Random(0)
+    small, chance = list(filter(is_small, rule.settings())), random.Random(0)
     kinds = itertools.groupby(sorted(small, key=kind_of), kind_of)
     return [chance.choice(list(each)) for _, each in kinds]
 

@@ -14,6 +14,7 @@ from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.compiler.packaging import PackageBuilder
 from flashmem_tvm.compiler.stages import lower
 from flashmem_tvm.frontends import load_model
+from flashmem_tvm.schedules.matmul import UNROLLED, Matmul
 from tests.frontends.harness import assert_close, floats, ints, make_model, run_onnxruntime
 from tests.small_models import node, rounded
 
@@ -68,8 +69,7 @@ def main(folder, precision, storage):
 
     def sampled(staged):
         def choose(rule):
-            # Oclgrind simulates each work item, so the largest groups are left to the GPU's tuner.
-            small = [s for s in rule.settings() if items(s) <= 64]
+            small = list(filter(is_small, rule.settings()))
             used.add(rule.name)
             return chance.choice([s for s in small if s.get("staged", staged) == staged] or small)
 
@@ -78,17 +78,22 @@ def main(folder, precision, storage):
     path = Path(folder, "sweep.fmem")
     with path.open("wb") as file:
         builder = PackageBuilder(file)
-        for staged in (0, 1):
+        for staged in Matmul.knobs["staged"]:
             builder.add_entry(str(staged), lowered, sampled(staged))
         builder.finish()
     with flashmem.load(path) as loaded:
-        for entry in "01":
+        for entry in map(str, Matmul.knobs["staged"]):
             assert_close(loaded.run(INPUTS, entry=entry), run_onnxruntime(source, INPUTS), 1e-4)
         print(loaded.device_name, *sorted(used))
 
 
 def items(setting):
     return np.prod([value for knob, value in setting.items() if knob.startswith("items")])
+
+
+def is_small(setting):
+    """Oclgrind simulates each work item, so larger groups are left to the GPU's tuner."""
+    return items(setting) <= (128 if setting.get("staged") == UNROLLED else 64)
 
 
 if __name__ == "__main__":

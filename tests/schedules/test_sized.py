@@ -42,7 +42,7 @@ def test_kernels_that_differ_in_their_variables_stay_apart_but_share_code():
 
 
 @pytest.mark.opencl
-@pytest.mark.parametrize("staged", [0, 1])
+@pytest.mark.parametrize("staged", [0, 1, 2])
 def test_a_convolution_divides_by_its_width_before_its_loop_and_loads_vectors(staged):
     source = scheduled(sized.convolution(56, 64, 64, low=7), staged=staged).code.source
     before, _, after = source.partition("for (")
@@ -70,3 +70,12 @@ def test_work_is_in_proportion_to_the_live_sizes():
     assert whole[0] == 4 * quarter[0]
     assert quarter[1:] == [2 * 128 * 64 * (2 * 64 + 1), 4 * 2 * (2 * 128 * 64 + 64 * 64)]
     assert whole[1:] == [case.kernel.flops, traffic_bytes(case.kernel)]
+
+
+@pytest.mark.parametrize(("rows", "quads"), [(3, 1), (5, 3), (7, 2)])
+def test_unrolled_sums_that_are_no_power_of_two_cover_every_ragged_size(rows, quads, tmp_path):
+    setting = {"rows": rows, "quads": quads, "items_m": 8, "items_n": 4, "items_k": 4}
+    setting |= {"depth": 2, "staged": 2}
+    for case in (sized.convolution(9, 12, 52), sized.product(sized.size("rows", 0, 67), 75, 53)):
+        assert rule_for(case.kernel, TARGETS["gpu"]).accepts(setting)
+        sized.check(case, tmp_path, settings=lambda rule: [setting])

@@ -14,7 +14,6 @@ constexpr uint64_t kBindingStepBytes = 256;
 constexpr uint64_t kLargestTexelBytes = 16;
 // Waking a thread takes as long as a tenth of a token. A phone's battery matters more than that.
 constexpr std::chrono::milliseconds kSpinPeriod{5};
-constexpr std::chrono::microseconds kGatheringPeriod{20};
 
 const Storage& storage_of(const HostMemory& host) {
   return *static_cast<const HostStorage&>(host).storage;
@@ -255,7 +254,7 @@ uint64_t Stream::upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
   return add(copy, nullptr, after);
 }
 
-// A submission costs more than a chunk's copy, so the threads that copy an output share theirs.
+// A submission costs more than a chunk's copy, so copies gather until the last ones have arrived.
 void Stream::download(const Memory& from, uint64_t offset, uint64_t size_bytes,
                       const HostMemory& host, uint8_t* data) {
   if (bounce_) return other().download(from, offset, size_bytes, host, data);
@@ -264,9 +263,9 @@ void Stream::download(const Memory& from, uint64_t offset, uint64_t size_bytes,
   add({Command::kCopy, 0, &storage_of(host), start, &Storage::of(from), offset, size_bytes},
       nullptr, 0);
   const uint64_t before = flushed_, discards = discards_;
-  if (context_.offer.is_discrete) {
+  {
     const Unlocked unlocked(lock);
-    for (const auto end = Clock::now() + kGatheringPeriod; Clock::now() < end;) continue;
+    await(before, true);  // A failure shows again below.
   }
   try {
     if (flushed_ == before) flush_list();

@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 import flashmem_tvm as flashmem
-from benchmarks.peers.contender import HALF_TOLERANCES, TOLERANCES, Contender
+from benchmarks.peers.contender import (
+    FIRST_EVER,
+    HALF_TOLERANCES,
+    TOLERANCES,
+    Contender,
+    take_turns,
+)
 from benchmarks.peers.convert import converted
 from benchmarks.peers.engines import OURS, PEERS
 from benchmarks.peers.matrix_units import hiding_environment
@@ -94,14 +100,12 @@ class Comparison:
         with tempfile.TemporaryDirectory(prefix="flashmem-") as caches:
             everyone = self._contenders(workspace, model, Path(caches))
             package = everyone[0].subject.path
-            for each in everyone:
-                each.measure("first ever", x, y, cards)  # This fills its kernel caches.
-                each.measure("cached", x, y, cards)
+            take_turns(everyone, FIRST_EVER, x, y, cards)  # This fills the kernel caches.
+            take_turns(everyone, "cached", x, y, cards, times_contexts=True)
             finalists = _finalists(everyone)
             # A disk's speed drifts, so all take turns, and the floor is taken between them.
             for start in ["cached"] * (REPEATS - 1) + ["evicted"] * REPEATS:
-                for each in finalists:
-                    each.measure(start, x, y, cards)
+                take_turns(finalists, start, x, y, cards)
                 if start == "evicted":
                     reads.append(best_read_ms(package, bytes_needed(package)))
                     used_reads.append(used_read_ms(package, bytes_needed(package)))

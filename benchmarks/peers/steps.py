@@ -61,6 +61,7 @@ def main() -> None:
     hide_torch()
     parent = Connection(int(sys.argv[1]))
     steps = _Steps(*parent.recv())
+    parent.send(None)
     while step := parent.recv():
         parent.send(getattr(steps, step)())
 

@@ -17,36 +17,6 @@ def _error(error: float) -> str:
     return f"{error:.2f}" if error >= 0.1 else f"{error:.1e}".replace("e-0", "e-")
 
 
-def apis(result: Result) -> str:
-    starts, speeds = [], []
-    for name, model in result["models"].items():
-        settings, read_ms = model["settings"], statistics.median(model["used_read_samples_ms"])
-        ours = [settings[api] for api in ("opencl", "vulkan")]
-        first_ms = {k: v["first_ever_ms"] for k, v in settings.items() if "failure" not in v}
-        peer = min(first_ms.keys() - {"opencl", "vulkan", "half"}, key=first_ms.__getitem__)
-        evicted = [
-            f"{number(e['cold_evicted_ms'])} ({e['cold_evicted_ms'] / read_ms:.2f})" for e in ours
-        ]
-        firsts = [number(first_ms[each]) for each in ("opencl", "vulkan", peer)]
-        starts.append(
-            [
-                f"`{name}` in {model['budget_bytes'] >> 20} MiB",
-                *firsts[:2],
-                f"{firsts[2]} ({peer})",
-                number(read_ms),
-                *evicted,
-            ]
-        )
-        three = [*ours, settings["half"]]
-        speeds.append(
-            [f"`{name}`", *(f"{e['resident_ms']:.2f} ({_error(e['error'])})" for e in three)]
-        )
-    header = ["", "First ever: OpenCL", "Vulkan", "Best peer", "Reading for use"]
-    header += ["Cold evicted (over that): OpenCL", "Vulkan"]
-    second = ["Resident (error)", "OpenCL", "Vulkan", "Vulkan, fp16 weights and arithmetic"]
-    return f"On {result['device']}, in ms:\n\n{table(header, starts)}\n\n{table(second, speeds)}"
-
-
 def paper(result: Result) -> str:
     header = ["Model", "Weights", "Peak", "Memory", "The paper's", "Cold evicted, ms", "Error"]
     rows = (
@@ -180,7 +150,6 @@ TABLES: dict[str, Callable[[Result], str]] = {
     each.__name__: each
     for each in (
         peers,
-        apis,
         ranges,
         overlap,
         paper,

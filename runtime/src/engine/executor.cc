@@ -85,6 +85,7 @@ void Executor::leave(Lock& lock, const Cursor& cursor, bool drained) {
     const Unlocked unlocked(lock);
     queue_.settle();
   }
+  streamer_.expect_nothing(lock);
   pager_.unpin_all(cursor.model);
   streamer_.set_trace(lock, nullptr);
 }
@@ -206,6 +207,7 @@ void Executor::acquire_ahead(Cursor& cursor, uint64_t last_launch) {
   const size_t next_launch = cursor.run.next_launch;
   cursor.stretch.all_acquired = true;
   cursor.stretch.next_gate = 0;
+  size_t first_waiting = visits.size();
   for (size_t slot_class = 0; slot_class < model.classes.size(); ++slot_class) {
     for (size_t& next = model.classes[slot_class].next_visit; next < cursor.stretch.end_visit;
          ++next) {
@@ -223,11 +225,25 @@ void Executor::acquire_ahead(Cursor& cursor, uint64_t last_launch) {
           gate > next_launch ? nullptr : pager_.acquire(model, visit.page, visit.first_launch);
       if (!slot) {
         cursor.stretch.all_acquired = false;
+        first_waiting = std::min(first_waiting, next);
         break;
       }
       // No reader has seen the slot yet, since this thread has held the mutex.
       if (gate != 0 && last_launch != 0) slot->released = last_launch;
     }
+  }
+  if (first_waiting < visits.size()) read_early(cursor, visits[first_waiting]);
+}
+
+// With no spare slot, the flash would rest from a page's last read until its launch is queued. The
+// staging is left to the experts, if any are still to be chosen.
+void Executor::read_early(Cursor& cursor, const Visit& visit) {
+  Model& model = cursor.model;
+  const uint32_t slot_class = model.package.program.pages[visit.page].slot_class;
+  if (visit.gate <= cursor.run.next_launch &&
+      !cursor.entry.step(cursor.run.next_step).precedes_choice &&
+      model.allotment.slots(slot_class) == model.package.needs.classes[slot_class].min_slots) {
+    streamer_.expect(model, visit.page);
   }
 }
 

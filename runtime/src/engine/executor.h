@@ -84,6 +84,7 @@ class Executor {
   bool may_continue(Lock& lock, Cursor& cursor);
   // `last_launch` is the value of the launch just queued, if it signals.
   void acquire_ahead(Cursor& cursor, uint64_t last_launch = 0);
+  void read_early(Cursor& cursor, const Visit& visit);
   void warm_successor(Cursor& cursor, bool slots_freed);
   bool await_kernels(Lock& lock, Cursor& cursor, size_t count);
   bool await_arrivals(Lock& lock, Cursor& cursor);

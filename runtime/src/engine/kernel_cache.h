@@ -16,7 +16,7 @@ namespace flashmem {
 // `chosen` if not null, else the environment's choice. Empty means no cache.
 std::string kernel_cache_dir(const char* chosen);
 
-// Safe from any thread, except that only one may call load().
+// Safe from any thread, except that only one at a time may call load().
 class KernelCache {
  public:
   // One binary at a time is read into `scratch`, above `held_bytes`. A larger one is mapped.

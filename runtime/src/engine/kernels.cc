@@ -5,6 +5,11 @@
 #include "engine/limits.h"
 
 namespace flashmem {
+namespace {
+
+constexpr size_t kLoadingThreads = 4;
+
+}  // namespace
 
 KernelBuild::KernelBuild(Model& model, std::string program_bytes, Charge scratch, Device& device,
                          const std::string& cache_dir)
@@ -19,9 +24,7 @@ KernelBuild::KernelBuild(Model& model, std::string program_bytes, Charge scratch
   scratch_.use(bytes_.size());
   scratch_.release_unused();
   order_missing();
-  // What a compiler takes is outside the budget.
-  const size_t most_threads = is_phone(device.info()) ? 2 : SIZE_MAX;
-  const size_t threads = std::min({device.compiler_threads(), most_threads, missing_.size()});
+  const size_t threads = std::min(most_threads(), missing_.size());
   batches_ = device.compiles_singly() ? missing_.size() : threads;
   threads_.reserve(threads);
   working_ += threads;
@@ -60,19 +63,36 @@ void KernelBuild::load_cached() {
     if (const auto binary = cache_.find(cache_.key(code(i)))) hits.emplace_back(*binary, i);
   }
   std::sort(hits.begin(), hits.end());
-  std::unique_ptr<Binary> binary;
-  for (size_t i = 0; i < hits.size(); ++i) {
-    const auto [binary_checksum, kernel] = hits[i];
-    try {
-      if (i == 0 || binary_checksum != hits[i - 1].first) {
-        binary.reset();
-        binary = cache_.load(binary_checksum);
+  std::mutex taking;  // Guards `next` and the cache.
+  auto next = hits.begin();
+  const auto load = [&] {
+    for (Lock lock(taking); next != hits.end();) {
+      const auto first = next;
+      const auto end = next =
+          std::upper_bound(first, hits.end(), std::pair{first->first, SIZE_MAX});
+      try {
+        const std::unique_ptr<Binary> binary = cache_.load(first->first);
+        const Unlocked unlocked(lock);
+        for (auto hit = first; binary && hit != end; ++hit) {
+          publish(hit->second, binary->function(code(hit->second)));
+        }
+      } catch (const Error&) {
+        continue;  // A driver may change and keep its version. Any other fault shows again.
       }
-      if (binary) publish(kernel, binary->function(code(kernel)));
-    } catch (const Error&) {
-      continue;  // A driver may change and keep its version. Any other fault shows again.
     }
-  }
+  };
+  // Where a binary holds one kernel, the driver has most of its work still to do.
+  std::vector<std::future<void>> helpers;
+  const size_t threads =
+      device_.compiles_singly() ? std::min({most_threads(), kLoadingThreads, hits.size()}) : 1;
+  while (helpers.size() + 1 < threads) helpers.push_back(std::async(std::launch::async, load));
+  load();
+  for (std::future<void>& helper : helpers) helper.get();
+}
+
+// What a compiler takes is outside the budget.
+size_t KernelBuild::most_threads() const {
+  return std::min(device_.compiler_threads(), is_phone(device_.info()) ? 2 : SIZE_MAX);
 }
 
 void KernelBuild::order_missing() {

@@ -32,6 +32,7 @@ class KernelBuild final : public Build {
  private:
   std::string_view prelude() const;
   KernelCode code(size_t kernel) const;
+  size_t most_threads() const;
   void load_cached();
   void order_missing();
   void work() noexcept;

@@ -67,10 +67,9 @@ void Allotment::plan_streaming(uint64_t room_bytes, uint64_t readers) {
     add_slots(UINT64_MAX, room_bytes);
     return;
   }
-  // In order of gain: overlap reading with uploading, then with computing, then read in parallel.
-  add_staging(2, room_bytes);
-  add_slots(1, room_bytes);
+  // Staging comes first: it lets readers work in parallel, and while the one slot is in use.
   add_staging(readers, room_bytes);
+  add_slots(1, room_bytes);
   add_slots(UINT64_MAX, room_bytes);
   add_staging(2 * readers, room_bytes);
 }

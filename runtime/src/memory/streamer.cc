@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "base/checksum.h"
-
 namespace flashmem {
 namespace {
 
@@ -66,6 +64,7 @@ void Streamer::stop() {
 }
 
 void Streamer::pause(Lock& lock) {
+  expect_nothing(lock);
   paused_ = true;
   progress_.wait(lock, [&] { return taken_ == 0; });
 }
@@ -119,7 +118,38 @@ void Streamer::load(Slot& slot, uint64_t needed_at) {
   slot.cancelled = false;
   slot.next_chunk = 0;
   slot.error = nullptr;
-  enqueue(slot, needed_at);
+  if (expected_.model == slot.model && expected_.page == slot.page) {
+    slot.next_chunk = std::exchange(expected_, {}).next_chunk;
+    for (size_t i = 0; i < chunk_count_; ++i) {
+      std::optional<EarlyChunk>& early = staging_[i]->early;
+      if (!early || early->slot) continue;
+      early->slot = &slot;
+      ++slot.readers;
+    }
+  }
+  if (slot.next_chunk < slot.model->package.program.pages[slot.page].checksums.size()) {
+    enqueue(slot, needed_at);
+  } else {
+    pass_on();
+  }
+}
+
+void Streamer::expect(Model& model, uint32_t page) {
+  if (expected_.model) return;
+  expected_ = {&model, page};
+  pass_on();
+}
+
+void Streamer::expect_nothing(Lock& lock) {
+  if (!std::exchange(expected_, {}).model) return;
+  cancelled_.notify_all();
+  for (size_t i = 0; i < chunk_count_; ++i) {
+    Staging& staging = *staging_[i];
+    if (!staging.early || staging.early->slot) continue;
+    progress_.wait(lock, [&] { return staging.early->is_parked; });
+    give_back(staging);
+  }
+  pass_on();
 }
 
 void Streamer::hasten(Slot& slot, uint64_t needed_at) {
@@ -182,26 +212,46 @@ void Streamer::prepare(Staging& staging) const {
 
 void Streamer::give_back(Staging& staging) {
   staging.taken = false;
+  if (std::exchange(staging.early, std::nullopt)) --early_chunks_;
   staging.returned_at = ++returns_;
   if (--taken_ == 0 && paused_) progress_.notify_all();
 }
 
+Staging* Streamer::find_deliverable() {
+  for (size_t i = 0; early_chunks_ != 0 && i < chunk_count_; ++i) {
+    const std::optional<EarlyChunk>& early = staging_[i]->early;
+    if (early && early->is_parked && early->slot) return &*staging_[i];
+  }
+  return nullptr;
+}
+
+// One chunk of staging never waits for a slot, so whatever is needed sooner can still be read.
+Streamer::Work Streamer::next_work() {
+  if (find_deliverable()) return Work::kDeliver;
+  if (paused_ || taken_ == chunk_count_) return Work::kNone;
+  if (batch_ && batch_->next < batch_->pieces) return Work::kPiece;
+  if (first_queued_) return Work::kChunk;
+  const auto& [model, page, next_chunk] = expected_;
+  const bool reads_early = model && early_chunks_ + 1 < chunk_count_ &&
+                           next_chunk < model->package.program.pages[page].checksums.size();
+  return reads_early ? Work::kEarly : Work::kNone;
+}
+
+// Each thread that finds work wakes another, if more is left.
+void Streamer::pass_on() {
+  if (next_work() != Work::kNone) work_.notify_one();
+}
+
 void Streamer::serve(size_t lane) {
   Lock lock(mutex_);
-  const auto has_piece = [&] { return batch_ && batch_->next < batch_->pieces; };
-  const auto has_work = [&] {
-    return !paused_ && taken_ < chunk_count_ && (has_piece() || first_queued_);
-  };
-  for (;;) {
-    work_.wait(lock, [&] { return stopping_ || has_work(); });
+  for (Work work = Work::kNone;;) {
+    work_.wait(lock, [&] { return stopping_ || (work = next_work()) != Work::kNone; });
     if (stopping_) return;
-    Staging& staging = *find_staging();
-    if (has_piece()) {
-      run_piece(lock, staging, lane);
-    } else {
-      run_chunk(lock, staging, lane);
-    }
-    give_back(staging);
+    Staging& staging = *(work == Work::kDeliver ? find_deliverable() : find_staging());
+    if (work == Work::kDeliver) deliver(lock, staging);
+    if (work == Work::kPiece) run_piece(lock, staging, lane);
+    if (work == Work::kChunk) run_chunk(lock, staging, lane);
+    work == Work::kEarly ? read_early(lock, staging, lane) : give_back(staging);
   }
 }
 
@@ -214,7 +264,7 @@ void Streamer::share(Lock& lock, Job& job, size_t pieces, Model& model) {
     run_piece(lock, *staging, 0);
     give_back(*staging);
   }
-  if (first_queued_) work_.notify_one();
+  pass_on();
   progress_.wait(lock, [&] { return batch.next == batch.pieces && batch.active == 0; });
   batch_ = nullptr;
   if (batch.error) std::rethrow_exception(batch.error);
@@ -238,7 +288,7 @@ void Streamer::run_piece(Lock& lock, Staging& staging, size_t lane) {
   Batch& batch = *batch_;
   const size_t piece = batch.next++;
   ++batch.active;
-  if (batch.next < batch.pieces) work_.notify_one();  // Each thread that finds work wakes another.
+  pass_on();
   try {
     const Clock::time_point start = Clock::now();
     uint64_t size_bytes = 0;
@@ -255,62 +305,18 @@ void Streamer::run_piece(Lock& lock, Staging& staging, size_t lane) {
   if (--batch.active == 0) progress_.notify_all();
 }
 
-void Streamer::run_chunk(Lock& lock, Staging& staging, size_t lane) {
-  Slot& slot = *first_queued_;
-  const Program& program = slot.model->package.program;
-  const Page& page = program.pages[slot.page];
-  const uint32_t chunk = slot.next_chunk++;
-  ++slot.readers;
-  if (slot.next_chunk == page.checksums.size()) dequeue(slot);
-  if (first_queued_) work_.notify_one();
-  const uint64_t offset = chunk * program.chunk_bytes;
-  const uint64_t size_bytes = std::min(program.chunk_bytes, page.size_bytes - offset);
-  const uint64_t file_offset = page.file_offset + offset;
-  const uint64_t slot_offset = slot.offset_bytes() + offset;
-  const Source& source = *slot.model->source;
-  const uint64_t released = slot.released;
-  Queue& queue = device_.transfer();
+template <typename Move>
+void Streamer::fill(Lock& lock, Slot& slot, const Chunk& chunk, const Move& move) {
+  pass_on();
   uint64_t ready = 0;
   try {
-    const Unlocked unlocked(lock);
-    prepare(staging);
-    std::optional<MappedRange> mapping;
-    const auto map = [&] {
-      // On this thread, because a map that waited in the queue would hold up every other unmap.
-      device_.compute().wait(released);
-      return mapping.emplace(queue, memory_of(slot), slot_offset, size_bytes).data();
-    };
-    auto route = FLASHMEM_SLOT_ROUTE_DEVICE_COPY;
-    if (route_.maps(slot.slot_class)) {
-      route = memory_of(slot).is_ordinary() ? FLASHMEM_SLOT_ROUTE_IN_PLACE
-                                            : FLASHMEM_SLOT_ROUTE_HOST_COPY;
-    }
-    if (route == FLASHMEM_SLOT_ROUTE_IN_PLACE) map();
-    const Clock::time_point start = Clock::now();
-    if (mapping) source.stream_to(file_offset, size_bytes, mapping->data(), staging.data());
-    const uint8_t* data =
-        mapping ? mapping->data() : source.stream(file_offset, size_bytes, staging.data());
-    if (checksum(data, size_bytes) != page.checksums[chunk]) {
-      fail_damaged(source.name(), "a page fails its checksum at offset", file_offset);
-    }
-    if (account(slot, size_bytes, start, route)) {
-      if (trace_) trace_->add(FLASHMEM_SPAN_READ, lane, slot.page, size_bytes, start);
-      uint8_t* to = route == FLASHMEM_SLOT_ROUTE_HOST_COPY ? map() : nullptr;
-      const Clock::time_point copy_start = Clock::now();
-      if (to) std::memcpy(to, data, size_bytes);
-      if (mapping) {
-        ready = mapping->unmap();
-      } else {
-        ready = queue.upload(memory_of(slot), slot_offset, size_bytes, staging.memory(), data,
-                             released);
-        staging.occupy(queue, ready);
-      }
-      queue.flush();
-      if (trace_ && mapping)
-        trace_->add(FLASHMEM_SPAN_UPLOAD, 0, slot.page, size_bytes, copy_start);
-      if (trace_ && !mapping)
-        trace_->add(FLASHMEM_SPAN_UPLOAD, slot.page, size_bytes, queue, ready, ready);
-    }
+    const flashmem_slot_route route = [&] {
+      const Unlocked unlocked(lock);
+      move(ready);
+      return route_to(slot);
+    }();
+    slot.model->slot_route = route;
+    if (route != FLASHMEM_SLOT_ROUTE_DEVICE_COPY) bytes_mapped_ += chunk.size_bytes();
   } catch (...) {
     if (!slot.error) slot.error = std::current_exception();
     dequeue(slot);
@@ -320,19 +326,113 @@ void Streamer::run_chunk(Lock& lock, Staging& staging, size_t lane) {
   if (!slot.loading()) progress_.notify_all();
 }
 
-// Counts a chunk that has been read, and waits out a slowed flash. False if it is no longer wanted.
-bool Streamer::account(const Slot& slot, uint64_t size_bytes, Clock::time_point start,
-                       flashmem_slot_route route) {
-  Lock lock(mutex_);
-  slot.model->read_route = slot.model->source->route();
-  slot.model->slot_route = route;
-  bytes_read_ += size_bytes;
-  if (route != FLASHMEM_SLOT_ROUTE_DEVICE_COPY) bytes_mapped_ += size_bytes;
-  slot.model->unreported_bytes += size_bytes;
-  if (bytes_per_second_ != 0) {
-    cancelled_.wait_until(lock, book_flash(start, size_bytes), [&] { return slot.cancelled; });
+void Streamer::run_chunk(Lock& lock, Staging& staging, size_t lane) {
+  Slot& slot = *first_queued_;
+  const Chunk chunk(*slot.model, slot.page, slot.next_chunk++);
+  ++slot.readers;
+  if (chunk.is_last()) dequeue(slot);
+  const auto is_cancelled = [&] { return slot.cancelled; };
+  fill(lock, slot, chunk, [&](uint64_t& ready) {
+    prepare(staging);
+    if (route_to(slot) == FLASHMEM_SLOT_ROUTE_IN_PLACE) {
+      return write_mapped(slot, chunk, ready, [&](uint8_t* to, Clock::time_point& start) {
+        chunk.read_to(to, staging.data());
+        const bool is_wanted = account(chunk, start, lane, is_cancelled);
+        start = Clock::now();
+        return is_wanted;
+      });
+    }
+    const Clock::time_point start = Clock::now();
+    const uint8_t* data = chunk.read(staging.data());
+    if (account(chunk, start, lane, is_cancelled)) copy_to(slot, chunk, staging, data, ready);
+  });
+}
+
+void Streamer::read_early(Lock& lock, Staging& staging, size_t lane) {
+  EarlyChunk& early = staging.early.emplace(EarlyChunk{expected_.next_chunk++});
+  ++early_chunks_;
+  const Chunk chunk(*expected_.model, expected_.page, early.number);
+  pass_on();
+  try {
+    const Unlocked unlocked(lock);
+    prepare(staging);
+    const Clock::time_point start = Clock::now();
+    early.data = chunk.read(staging.data());
+    account(chunk, start, lane,
+            [&] { return early.slot ? early.slot->cancelled : !expected_.model; });
+  } catch (...) {
+    early.error = std::current_exception();
   }
-  return !slot.cancelled;
+  early.is_parked = true;
+  if (!early.slot && !expected_.model) progress_.notify_all();
+}
+
+void Streamer::deliver(Lock& lock, Staging& staging) {
+  EarlyChunk& early = *staging.early;
+  Slot& slot = *early.slot;
+  early.is_parked = false;
+  const Chunk chunk(*slot.model, slot.page, early.number);
+  fill(lock, slot, chunk, [&, is_wanted = !slot.cancelled](uint64_t& ready) {
+    if (early.error) std::rethrow_exception(early.error);
+    if (is_wanted) copy_to(slot, chunk, staging, early.data, ready);
+  });
+}
+
+// Counts a chunk that has been read, and waits out a slowed flash. False if it is no longer wanted.
+template <typename Predicate>
+bool Streamer::account(const Chunk& chunk, Clock::time_point start, size_t lane,
+                       const Predicate& is_unwanted) {
+  const uint64_t size_bytes = chunk.size_bytes();
+  {
+    Lock lock(mutex_);
+    chunk.model.read_route = chunk.model.source->route();
+    chunk.model.unreported_bytes += size_bytes;
+    bytes_read_ += size_bytes;
+    if (bytes_per_second_ != 0) {
+      cancelled_.wait_until(lock, book_flash(start, size_bytes), is_unwanted);
+    }
+    if (is_unwanted()) return false;
+  }
+  if (trace_) trace_->add(FLASHMEM_SPAN_READ, lane, chunk.page, size_bytes, start);
+  return true;
+}
+
+void Streamer::copy_to(Slot& slot, const Chunk& chunk, Staging& staging, const uint8_t* data,
+                       uint64_t& ready) {
+  const uint64_t size_bytes = chunk.size_bytes();
+  if (route_.maps(slot.slot_class)) {
+    return write_mapped(slot, chunk, ready, [&](uint8_t* to, Clock::time_point& /*start*/) {
+      std::memcpy(to, data, size_bytes);
+      return true;
+    });
+  }
+  Queue& queue = device_.transfer();
+  ready = queue.upload(memory_of(slot), slot.offset_bytes() + chunk.offset_bytes(), size_bytes,
+                       staging.memory(), data, slot.released);
+  staging.occupy(queue, ready);
+  queue.flush();
+  if (trace_) trace_->add(FLASHMEM_SPAN_UPLOAD, slot.page, size_bytes, queue, ready, ready);
+}
+
+// `write` may move the start of what a trace calls the upload, and returns false to give up.
+template <typename Write>
+void Streamer::write_mapped(Slot& slot, const Chunk& chunk, uint64_t& ready, const Write& write) {
+  // On this thread, because a map that waited in the queue would hold up every other unmap.
+  device_.compute().wait(slot.released);
+  Queue& queue = device_.transfer();
+  MappedRange mapping(queue, memory_of(slot), slot.offset_bytes() + chunk.offset_bytes(),
+                      chunk.size_bytes());
+  Clock::time_point start = Clock::now();
+  if (!write(mapping.data(), start)) return;
+  ready = mapping.unmap();
+  queue.flush();
+  if (trace_) trace_->add(FLASHMEM_SPAN_UPLOAD, 0, slot.page, chunk.size_bytes(), start);
+}
+
+flashmem_slot_route Streamer::route_to(Slot& slot) const {
+  if (!route_.maps(slot.slot_class)) return FLASHMEM_SLOT_ROUTE_DEVICE_COPY;
+  return memory_of(slot).is_ordinary() ? FLASHMEM_SLOT_ROUTE_IN_PLACE
+                                       : FLASHMEM_SLOT_ROUTE_HOST_COPY;
 }
 
 const Memory& Streamer::memory_of(Slot& slot) const {

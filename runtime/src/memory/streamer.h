@@ -3,6 +3,8 @@
 // On the copy route a chunk is read into staging, and the device copies it once the slot is free.
 // On the mapped route the reader waits for the slot, maps the chunk's part of it and reads there.
 // If the slot is not ordinary memory, it reads into staging first and copies from that.
+//
+// Readers that would be idle read *early*: the next page into staging, while it has no slot yet.
 #pragma once
 
 #include <array>
@@ -10,47 +12,14 @@
 #include <optional>
 #include <thread>
 
-#include "memory/model.h"
+#include "memory/chunk.h"
 #include "memory/route.h"
+#include "memory/staging.h"
 #include "memory/trace.h"
 
 namespace flashmem {
 
 constexpr size_t kMaxReaders = kMaxStagingChunks / 2;
-
-// Four chunks fill a huge page, which a disk fills sooner than scattered ones.
-constexpr size_t kChunksPerBank = 4;
-
-// The pinned memory of neighbouring chunks.
-struct Bank {
-  std::mutex creation;                 // Among readers, guards `memory`.
-  std::unique_ptr<HostMemory> memory;  // Made on first use.
-  uint64_t chunks = 0;
-};
-
-// One chunk of pinned memory, used by one thread at a time.
-struct Staging {
-  Charge charge;
-  Bank* bank = nullptr;
-  uint64_t offset = 0;
-  Queue* busy_on = nullptr;  // The queue that last copied from or to it, if any,
-  uint64_t busy_until = 0;   // and that command's value.
-  uint64_t returned_at = 0;  // Guarded by the engine's mutex, like `taken`.
-  bool taken = false;
-
-  void occupy(Queue& queue, uint64_t value) {
-    busy_on = &queue;
-    busy_until = value;
-  }
-  void settle() noexcept {
-    if (Queue* queue = std::exchange(busy_on, nullptr)) queue->settle(busy_until);
-  }
-  const HostMemory& memory() const { return *bank->memory; }
-  uint8_t* data() const {
-    uint8_t* start = memory().data() + offset;
-    return start + (-reinterpret_cast<uintptr_t>(start) & (kBlockBytes - 1));
-  }
-};
 
 // Work other than pages that needs staging, in pieces that may run at the same time.
 class Job {
@@ -87,6 +56,11 @@ class Streamer {
 
   // Starts loading the slot's page. Readers serve the lowest `needed_at` first.
   void load(Slot& slot, uint64_t needed_at);
+  // Names the page that is loaded next, unless one is named. Its load takes over what has been
+  // read.
+  void expect(Model& model, uint32_t page);
+  // Returns once nothing is read for a page that has no slot.
+  void expect_nothing(Lock& lock);
   // Gives a queued slot another place in that order.
   void hasten(Slot& slot, uint64_t needed_at);
   // Returns once no reader touches the slot. Its content is then undefined.
@@ -111,6 +85,16 @@ class Streamer {
     std::exception_ptr error = nullptr;
   };
 
+  struct Expected {
+    Model* model = nullptr;
+    uint32_t page = 0;
+    uint32_t next_chunk = 0;
+  };
+  enum class Work : uint8_t { kNone, kDeliver, kPiece, kChunk, kEarly };
+
+  Work next_work();
+  void pass_on();
+  Staging* find_deliverable();
   void serve(size_t lane);
   void stop();
   Staging* find_staging();
@@ -123,10 +107,22 @@ class Streamer {
   void dequeue(Slot& slot);
   void run_piece(Lock& lock, Staging& staging, size_t lane);
   void run_chunk(Lock& lock, Staging& staging, size_t lane);
+  void read_early(Lock& lock, Staging& staging, size_t lane);
+  void deliver(Lock& lock, Staging& staging);
+  // Runs `move` without the lock, as one of the slot's readers. It sets its upload's value.
+  template <typename Move>
+  void fill(Lock& lock, Slot& slot, const Chunk& chunk, const Move& move);
   Clock::time_point book_flash(Clock::time_point start, uint64_t size_bytes);
-  // Called without the lock.
-  bool account(const Slot& slot, uint64_t size_bytes, Clock::time_point start,
-               flashmem_slot_route route);
+
+  // These are called without the lock.
+  template <typename Predicate>
+  bool account(const Chunk& chunk, Clock::time_point start, size_t lane,
+               const Predicate& is_unwanted);
+  void copy_to(Slot& slot, const Chunk& chunk, Staging& staging, const uint8_t* data,
+               uint64_t& ready);
+  template <typename Write>
+  void write_mapped(Slot& slot, const Chunk& chunk, uint64_t& ready, const Write& write);
+  flashmem_slot_route route_to(Slot& slot) const;
   const Memory& memory_of(Slot& slot) const;
 
   Device& device_;
@@ -151,6 +147,8 @@ class Streamer {
   Slot* first_queued_ = nullptr;
   Slot* last_queued_ = nullptr;
   Batch* batch_ = nullptr;
+  Expected expected_;
+  size_t early_chunks_ = 0;
   size_t taken_ = 0;
   uint64_t returns_ = 0;
   uint64_t bytes_read_ = 0;

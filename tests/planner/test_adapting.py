@@ -15,11 +15,19 @@ from flashmem_tvm.package.program import Format, OperatorClass
 from flashmem_tvm.planner.rewrite import rewrite_kernels
 from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.profiling.profile import LaunchTimes, ReadRate, Traits, Transfer, UnderLoad
+from flashmem_tvm.schedules.matmul import Matmul
 from tests.small_models import dense, rounded
 from tests.vulkan.mode import ON_VULKAN
 from tests.waiting import overtaken
 
 LAYERS, WIDTH = 6, 128
+
+
+@pytest.fixture(autouse=True)
+def several_rounds(monkeypatch):
+    """A kernel copies a page in its main loop, which products this small would do without."""
+    tiling = dict(zip(Matmul.knobs, (2, 1, 8, 8, 2, 2, 1), strict=True))
+    monkeypatch.setattr(Matmul, "default", lambda rule: tiling)
 
 
 @pytest.fixture(scope="module")

@@ -69,6 +69,11 @@ class Workspace:
 
             list(compilers.map(compile, builds))
 
+    def export(self, builds: Iterable[Build]) -> None:
+        """Only exports what is missing."""
+        with ThreadPoolExecutor(self.jobs) as exporters:
+            list(exporters.map(self._export, {each.source: each for each in builds}.values()))
+
     def _export(self, build: Build) -> None:
         is_cached = build.source != build.model
         last = self.onnx(build) if is_cached else self.folder / f"{build.model}.expected.npz"

@@ -1,7 +1,7 @@
 """FlashMem beside onnxruntime, ncnn and LiteRT: one GPU, the same models, float32."""
 
-from benchmarks.peers.comparing import RECORDS, Comparison
+from benchmarks.peers.comparing import RECORDS, VULKAN, Comparison
 
 if __name__ == "__main__":
-    ways = {"tuned": RECORDS, "untuned": "", "Vulkan": f"{RECORDS} --api vulkan"}
+    ways = {"Vulkan": f"{RECORDS} {VULKAN}", "OpenCL": RECORDS}
     Comparison(ways, is_half=False).run(__doc__)

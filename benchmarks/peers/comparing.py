@@ -29,17 +29,20 @@ from flashmem_tvm.support import npz
 from flashmem_tvm.tools.bench.meters import NvidiaCards
 from flashmem_tvm.tools.bench.read_floor import best_read_ms, bytes_needed, used_read_ms
 
-# For float32. A package in float16 gets half, and none gets less than its smallest.
+# In float32, and in float16. None gets less than its smallest.
 BUDGETS_MIB = {
-    "resnet50": 14,
-    "plain_vit_base": 24,
-    "plain_bert_base": 24,
-    "plain_gpt2": 44,
-    "mobilenet_v3": 12,
-    "yolo": 20,
-    "whisper_tiny_encoder": 24,
+    "resnet50": (18, 16),
+    "plain_vit_base": (22, 16),
+    "plain_bert_base": (26, 18),
+    "plain_gpt2": (43, 37),
+    "mobilenet_v3": (14, 12),
+    "yolo": (24, 20),
+    "whisper_tiny_encoder": (26, 20),
 }
 RECORDS = "--tuning benchmarks/tuning"
+# Vulkan alone has half arithmetic on NVIDIA.
+VULKAN = "--api vulkan"
+HALF = f"{VULKAN} --weights fp16 --activations fp16 --arithmetic fp16"
 REPEATS = 3
 _CONVOLUTIONAL = {"resnet50", "mobilenet_v3", "yolo"}
 
@@ -72,7 +75,7 @@ class Comparison:
         for name, flags in self.ways.items():
             package = workspace.package(Build(model, flags))
             least = -(-runtime.inspect(package).min_budget_bytes // MIB) * MIB
-            api = "vulkan" if "--api vulkan" in flags else "opencl"
+            api = "vulkan" if VULKAN in flags else "opencl"
             ways.append(
                 (OURS, name, package, {"budget": max(self._budget(model), least), "api": api})
             )
@@ -89,7 +92,7 @@ class Comparison:
         ]
 
     def _budget(self, model: str) -> int:
-        return BUDGETS_MIB[model] // (1 + self.is_half) * MIB
+        return BUDGETS_MIB[model][self.is_half] * MIB
 
     def _compare(
         self, workspace: Workspace, model: str, cards: NvidiaCards | None

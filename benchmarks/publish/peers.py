@@ -42,7 +42,7 @@ def peers(result: Result) -> str:
     for name, model in result["models"].items():
         entries = contenders(model)
         theirs = [s for label, each in entries.items() if not label.startswith(OURS) for s in each]
-        rated = [each for name, each in model["engines"][OURS].items() if name != "untuned"]
+        rated = model["engines"][OURS].values()
         rows = []
         for cell, title in _CELLS.items():
             unit = 1e6 if cell.endswith("bytes") else 1

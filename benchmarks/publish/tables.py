@@ -17,6 +17,21 @@ def _error(error: float) -> str:
     return f"{error:.2f}" if error >= 0.1 else f"{error:.1e}".replace("e-0", "e-")
 
 
+def tuning(result: Result) -> str:
+    header = ["Model", "Page, MiB", "Kernels", "Trials", "Failed", "Untuned, ms", "Tuned, ms"]
+    rows = (
+        [
+            f"`{row['model']}`" + ", float16" * row["is_half"],
+            str(row["page_bytes"] >> 20),
+            *(str(row[key]) for key in ("workloads", "trials", "failed_trials")),
+            *(f"{row[key]:.2f}" for key in ("untuned_ms", "tuned_ms")),
+        ]
+        for row in result["models"]
+    )
+    where = f"{result['device']}, with `--time-limit {result['time_limit_s']}`"
+    return f"On {where}:\n\n{table(header, rows)}"
+
+
 def paper(result: Result) -> str:
     header = ["Model", "Weights", "Peak", "Memory", "The paper's", "Cold evicted, ms", "Error"]
     rows = (
@@ -150,6 +165,7 @@ TABLES: dict[str, Callable[[Result], str]] = {
     each.__name__: each
     for each in (
         peers,
+        tuning,
         ranges,
         overlap,
         paper,

@@ -24,12 +24,12 @@ from flashmem_tvm.tuning.search import CostModel, Search
 from flashmem_tvm.tuning.timing import DECLARED, Profile, Shapes, profile_of, time_run, workloads_of
 from flashmem_tvm.tuning.workers import Workers
 
-_OTHER_PAGE_BYTES = (10 << 20, 2 << 20)
+_OTHER_PAGE_BYTES = (10 << 20, 5 << 20, 2 << 20)
 # Another page size changes the smallest budget, so it has to gain more than noise.
 _MIN_PAGE_GAIN = 1.03
 _MIN_WINOGRAD_GAIN = 1.02
-# Streaming needs a page on its way while one is in use.
-_SPARE_PAGES = 1
+# Streaming needs a chunk of staging for each reader, which also holds the next page's start.
+_STAGING_BYTES = 4 << 20
 _FINALISTS = 2
 _BATCH = 8
 _LEAST_TEXEL_BYTES = 8
@@ -119,7 +119,7 @@ def _tune(
         if known is None and workloads_of(candidate)[1] == workloads_of(lowered)[1]:
             continue
         result = profile_of(candidate, [None], pool, timeout_s, at)
-        fits = result.min_budget_bytes + _SPARE_PAGES * other <= (budget_bytes or math.inf)
+        fits = result.min_budget_bytes + min(other, _STAGING_BYTES) <= (budget_bytes or math.inf)
         if known is not None or (fits and result.run_ms * _MIN_PAGE_GAIN < profile.run_ms):
             lowered, profile, page_bytes = candidate, result, other
     if known is None:

@@ -18,10 +18,10 @@ from flashmem_tvm.runtime import Engine
 def rehearse(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")  # Exports need PyTorch.
 
-    def run(table, module, *arguments, flag="--json"):
+    def run(table, module, *arguments, flag="--json", api="opencl"):
         python(f"benchmarks.{module}", *arguments, flag, path := tmp_path / "result.json")
         result = json.loads(path.read_text())
-        with Engine() as engine:
+        with Engine(api=api) as engine:
             assert engine.device_name in TABLES[table](result)
         return result
 
@@ -43,6 +43,12 @@ def rehearse(tmp_path, monkeypatch):
 def test_a_benchmark_fills_its_table(name, rehearse, tmp_path):
     module, *flags = name.split()
     rehearse(module, module, tmp_path, "--tiny", *flags)
+
+
+def test_tuning_fills_its_table(rehearse, tmp_path):
+    rehearse(
+        "tuning", "peers.tuning", tmp_path, "--tiny", "--only", "plain_bert_base", api="vulkan"
+    )
 
 
 @pytest.mark.parametrize("table", ["experts", "experts_resident"])

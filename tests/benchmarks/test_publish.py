@@ -15,7 +15,7 @@ def test_one_package_of_ours_meets_each_peers_best_setting_for_each_cell():
         return {"description": "an engine", "cold_cached_ms": cold_ms, "resident_ms": resident_ms}
 
     engines = {
-        "FlashMem": {"tuned": figures(100, 30), "untuned": figures(50, 40)},
+        "FlashMem": {"OpenCL": figures(100, 30)},
         "one": {"a": figures(400, 90), "b": figures(900, 60), "c": {"failure": "wrong"}},
         "two": {"a": figures(300, 120)},
     }
@@ -23,7 +23,7 @@ def test_one_package_of_ours_meets_each_peers_best_setting_for_each_cell():
     model = {"budget_bytes": 1 << 20, "floor_ms": 25, "engines": engines}
     model["used_read_samples_ms"] = [30]
     text = peers({"device": "a GPU", "counts_device_memory": True, "models": {"m": model}})
-    assert "| Cold cached, ms | 100 | 50 | 75 (60 to 80) | 400 | 300 | 3.0, 4.0 |" in text
-    assert "| Resident, ms | 30 | 40 | 20 | 60 | 120 | 2.0, 3.0 |" in text
+    assert "| Cold cached, ms | 100 | 75 (60 to 80) | 400 | 300 | 3.0, 4.0 |" in text
+    assert "| Resident, ms | 30 | 20 | 60 | 120 | 2.0, 3.0 |" in text
     assert "one with the setting `c` failed" in text
     assert "Energy" not in text

@@ -254,9 +254,10 @@ def test_the_next_models_first_pages_are_read_before_it_begins(tmp_path, announc
         read = [span for span in b.trace(second.inputs) if span.kind == "read"]
         first.check(future.result(30))
         assert b.stats.bytes_read == second.page_bytes + second.row_bytes
-        assert (sum(span.size_bytes for span in read) < second.page_bytes) == (
-            announced != "not at all"
-        )
+        # The last reads may be of the model after it.
+        pages = {span.index for span in read[: len(read) // 2]}
+        first_pages = {visit.page for visit in second.program.entries[0].visits[:2]}
+        assert (first_pages <= pages) == (announced == "not at all")
         second.check(b.run(second.inputs))
 
 

@@ -20,3 +20,9 @@ def number(value: float | None, unit: float = 1) -> str:
 
 def megabytes(size_bytes: float) -> str:
     return number(size_bytes, 1e6)
+
+
+def error(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.1e}".replace("e-0", "e-")

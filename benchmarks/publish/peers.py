@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 
 from benchmarks.peers.engines import OURS
-from benchmarks.publish.cells import Result, number, table
+from benchmarks.publish.cells import Result, error, number, table
 
 _CELLS = {
     "cold_cached_ms": "Cold cached, ms",
@@ -54,6 +54,7 @@ def peers(result: Result) -> str:
             if cell == "cold_evicted_ms" and model["floor_ms"]:
                 over = (number(best(each, cell), model["floor_ms"]) for each in entries.values())
                 rows.append(["Over the floor", *over, ""])
+        rows.append(["Least error", *(error(best(each, "error")) for each in entries.values()), ""])
         budget, floor = model["budget_bytes"] >> 20, number(model["floor_ms"]) or "unknown"
         parts.append(
             f"`{name}`, in {budget} MiB. The floor is {floor} ms, and reading for use takes "
@@ -64,6 +65,9 @@ def peers(result: Result) -> str:
             for setting, figures in settings.items():
                 failed = f"{engine} with the setting `{setting}` failed, and is left out"
                 notes.setdefault(figures.get("description", failed), {})[f"`{name}`"] = None
-    listed = "\n".join(f"- {note} ({', '.join(models)})" for note, models in notes.items())
+    listed = "\n".join(
+        f"- {note}" + f" ({', '.join(models)})" * (len(models) < len(result["models"]))
+        for note, models in notes.items()
+    )
     device_memory = "" if result["counts_device_memory"] else " Memory is the host's alone."
     return "\n\n".join([f"On {result['device']}.{device_memory}", *parts, listed])

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 
-from benchmarks.publish.cells import Result, megabytes, number, table
+from benchmarks.publish.cells import Result, error, megabytes, number, table
 from benchmarks.publish.language import chat, experts, experts_resident
 from benchmarks.publish.peers import peers
 from benchmarks.publish.phones import phones
@@ -11,10 +11,6 @@ from benchmarks.publish.phones import phones
 
 def _median(samples: Sequence[float]) -> str:
     return number(statistics.median(samples)) if samples else ""
-
-
-def _error(error: float) -> str:
-    return f"{error:.2f}" if error >= 0.1 else f"{error:.1e}".replace("e-0", "e-")
 
 
 def tuning(result: Result) -> str:
@@ -42,7 +38,7 @@ def paper(result: Result) -> str:
             megabytes(row["host_memory_bytes"] + row["device_memory_bytes"]),
             megabytes(2 * row["half_of_paper_bytes"]),
             number(row["cold_evicted_ms"]),
-            _error(row["error"]),
+            error(row["error"]),
         ]
         for name, row in result["models"].items()
     )
@@ -70,7 +66,7 @@ def rounding(result: Result) -> str:
     cells: dict[str, list[str]] = {}
     for key, row in result["models"].items():
         name = f"`{key.split()[0]}`"
-        cells.setdefault(name, []).append(f"{_error(row['error'])}, {row['cosine']:.4f}")
+        cells.setdefault(name, []).append(f"{error(row['error'])}, {row['cosine']:.4f}")
         if "perplexity" in row:
             title = f"{name}: perplexity, from {row['original_perplexity']:.2f}"
             cells.setdefault(title, []).append(f"{row['perplexity']:.2f}")
@@ -80,7 +76,7 @@ def rounding(result: Result) -> str:
 
 
 def families(result: Result) -> str:
-    rows = ([f"`{name}`", _error(row["error"])] for name, row in result["models"].items())
+    rows = ([f"`{name}`", error(row["error"])] for name, row in result["models"].items())
     return f"On {result['device']}:\n\n{table(['Model', 'Error'], rows)}"
 
 
@@ -144,7 +140,7 @@ def ranges(result: Result) -> str:
     rows = []
     for name, model in result["models"].items():
         low, high = model["range"]
-        first = [name, f"{low} to {high}", f"{_error(model['error'])} in {model['sizes_checked']}"]
+        first = [name, f"{low} to {high}", f"{error(model['error'])} in {model['sizes_checked']}"]
         for size, times in model["times"].items():
             ranged, exact = times["range_ms"], times["exact_ms"]
             rows.append([*first, size, f"{ranged:.2f}", f"{exact:.2f}", f"{ranged / exact:.2f}"])

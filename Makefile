@@ -26,14 +26,19 @@ endef
 
 .NOTPARALLEL:
 .PHONY: demo test test-models test-installs test-kotlin test-aarch64 test-pinned node-tests explore fuzz
-.PHONY: phone-stats test-phones test-gpu test-benchmarks
+.PHONY: test-slow phone-stats test-phones test-gpu test-benchmarks
 .PHONY: test-vulkan stress bench-peers lint format install driver lint-tools test-tools test-packages clean
 
 demo: driver
 	$(WITH_DRIVER) $(BIN)/flashmem demo --chat
 
+# These take as long as all the others, and would put `test` above ten minutes on two cores.
+SLOW_TESTS := tests/frontends tests/rpc_tools tests/test_tutorials.py
 test: test-tools
-	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_FLAGS)
+	$(BIN)/pytest -n auto --dist worksteal $(addprefix --ignore=,$(SLOW_TESTS)) $(PYTEST_FLAGS)
+
+test-slow: test-tools
+	$(BIN)/pytest -n auto --dist worksteal $(SLOW_TESTS) $(PYTEST_FLAGS)
 
 # The tests that compile or run, again with every package for Vulkan alone.
 VULKAN_TESTS := codegen compiler frontends lowering passes planner profiling runtime schedules text vulkan

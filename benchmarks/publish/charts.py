@@ -48,6 +48,7 @@ def paper(result: Result, figure: Figure) -> None:
 
 def peers(result: Result, figure: Figure) -> None:
     models = {name: contenders(model) for name, model in result["models"].items()}
+    figure.set_figheight(1 + 0.7 * len(models))
     panels = [("cold_cached_ms", "Cold cached, ms", 1), ("memory_bytes", "Memory, MB", 1e6)]
     panels += [("resident_ms", "Resident, ms", 1)]
     for axes, (cell, title, unit) in zip(figure.subplots(1, 3, sharey=True), panels, strict=True):

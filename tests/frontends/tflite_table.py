@@ -21,7 +21,7 @@ _SECTION = """\
 
 FlashMem compiles {supported} of the {total} builtin operators.
 `python -m tests.frontends.tflite_table` writes this section from the front end's tables.
-`make test` compares the operators with LiteRT on seeded sizes, types and options, and
+`make test-slow` compares the operators with LiteRT on seeded sizes, types and options, and
 `make explore` draws more. [Models](models.md#from-litert) covers signatures and variables.
 
 These have no limit of their own:

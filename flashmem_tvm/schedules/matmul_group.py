@@ -8,11 +8,7 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from flashmem_tvm.codegen.intrinsics import Intrinsic
-from flashmem_tvm.ir.expr import (
-    as_index,
-    cast,
-    ceil_div,
-)
+from flashmem_tvm.ir.expr import as_index, cast, ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Size, bound
 from flashmem_tvm.schedules.code import QUAD, Code, lane_of, pack
@@ -109,10 +105,8 @@ class Group:
         self, m: ir.Expr, k_quad: ir.Expr, mask: bool, factor: ir.Expr | None = None
     ) -> ir.Expr:
         """Four steps of one row, as a vector."""
-        at, factor = (
-            {self.code.kernel.m.var: m},
-            self.reduction.value.a if factor is None else factor,
-        )
+        at = {self.code.kernel.m.var: m}
+        factor = self.reduction.value.a if factor is None else factor
         terms = [self._term(factor, at, k_quad, step, mask) for step in range(LANES)]
         return self.code.let(pack(terms), "left")
 
@@ -162,12 +156,9 @@ class Group:
                     self._multiply(*operands(k_quad, mask=True))
 
     def _finish_own(self) -> None:
-        # A loop keeps the epilogue's code short, but must not index the registers of the main loop.
-        code, finished = self.code, self.code.private(self.tiling.sums)
-        for at in range(self.tiling.sums):
-            code.set(finished, at, self.sums[at])
-        with code.loop(self.tiling.sums, unroll=1) as at:
-            self._store(code.let(finished[at], "sum"), at, self.item_m, self.item_n)
+        finished = [[self.sums[at]] for at in range(self.tiling.sums)]
+        for number, (total,) in self.code.one_by_one(finished):
+            self._store(total, number, self.item_m, self.item_n)
 
     def _finish_split(self) -> None:
         """Add up the parts of the reduction through local memory; all items share the epilogue."""

@@ -125,9 +125,3 @@ class PhoneGroup(Group):
         pairs = itertools.product(map(self.code.shared, lefts), self._quads(rights))
         for at, (left, right) in enumerate(pairs):
             self.code.set(sums, at, sums[at] + spread(left) * right)
-
-    def _finish_own(self) -> None:
-        for number, (total,) in self.code.one_by_one(
-            [[self.sums[at]] for at in range(self.tiling.sums)]
-        ):
-            self._store(total, number, self.item_m, self.item_n)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,8 @@ import flashmem_tvm as flashmem
 from benchmarks.models import export
 from flashmem_tvm.package.file import read_program, replace_program
 from flashmem_tvm.schedules import RULES
-from tests.frontends.harness import assert_close, run_onnxruntime
-from tests.small_models import dense
+from tests.frontends.harness import assert_close, floats, make_model, run_on_device, run_onnxruntime
+from tests.small_models import dense, node
 from tests.vulkan.mode import ON_VULKAN
 
 ROOT = Path(__file__).parents[2]
@@ -105,3 +106,16 @@ def test_half_arithmetic_is_near_the_answer_and_needs_its_extension(target, tmp_
             edit_sources(package, str, lambda text: stand_in + text.partition("\n")[2])
         output = engine.load(package).run(inputs)["y"]
     assert 1e-5 < np.abs(output - run_onnxruntime(model, inputs)["y"]).max() < 1e-2
+
+
+@pytest.mark.opencl
+@pytest.mark.parametrize("activation", ["Relu", "Erf"])
+def test_a_large_matmul_indexes_no_private_array_at_run_time(activation, tmp_path):
+    """Such an array goes on a stack, which a driver may reserve for every thread of the GPU."""
+    x, w = floats(1500, 64), floats(64, 1536)
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node(activation, ["h"], ["y"])]
+    model = make_model(nodes, {"x": x}, {"w": w})
+    assert_close(run_on_device(model, {"x": x}, tmp_path), run_onnxruntime(model, {"x": x}), 1e-4)
+    (kernel,) = read_program(next(tmp_path.glob("*.fmem"))).kernels
+    indices = re.findall(r"own_\d+\[(.*?)\]", kernel.source)
+    assert indices and all(map(str.isdigit, indices))

@@ -85,9 +85,8 @@ class Process:
             resident_ms = statistics.median(times)
             errors.append(self._error(y))
         description = self._ask("describe")
-        self._child.send_signal(
-            signal.SIGSTOP
-        )  # Its threads might spin during the next one's turn.
+        # Its threads might spin during the next one's turn.
+        self._child.send_signal(signal.SIGSTOP)
         return Probe(
             description,
             self._context_ms,
@@ -99,7 +98,7 @@ class Process:
         )
 
     def close(self, is_first: bool) -> None:
-        """A driver may write its kernel cache only as it shuts down, so a first one is let to."""
+        """A driver may write its kernel cache only as it shuts down, which a first probe awaits."""
         with self._pipe, self._log:
             if is_first:
                 self._child.send_signal(signal.SIGCONT)

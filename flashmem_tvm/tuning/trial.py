@@ -28,7 +28,7 @@ from flashmem_tvm.package import program
 from flashmem_tvm.package.file import Writer
 from flashmem_tvm.package.program import ArgumentKind
 from flashmem_tvm.passes.pack_pages import PageLayout, slot_class_for
-from flashmem_tvm.runtime.pool import Pool
+from flashmem_tvm.runtime.pool import LocalPool, Pool
 from flashmem_tvm.schedules import Scheduled, rule_for, schedule
 from flashmem_tvm.schedules.rule import Setting
 
@@ -94,8 +94,10 @@ def measure(
     tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
     arrays = [_random_content(buffer, random) for buffer in (*kernel.inputs, kernel.output)]
     with tempfile.TemporaryDirectory(prefix="flashmem-") as folder:
-        # Thousands of candidates would bury the kernels that the user's cache is for.
-        os.environ["FLASHMEM_CACHE_DIR"] = folder
+        # Thousands of candidates would bury the kernels that the user's cache is for. A remote pool
+        # keeps no kernels there, and needs the runtime that its toolchain has built.
+        if isinstance(pool, LocalPool):
+            os.environ["FLASHMEM_CACHE_DIR"] = folder
         path = Path(folder, "trial.fmem")
         with open(path, "wb") as file:
             inputs = write_trial(

@@ -8,8 +8,11 @@ import subprocess
 import pytest
 
 from flashmem_tvm import Error
+from flashmem_tvm.codegen.targets import TARGETS
 from flashmem_tvm.runtime.toolchain import library
+from flashmem_tvm.tuning.trial import Subject, measure
 from tests.runtime.builds import ROOT, RUNTIME, SOURCE
+from tests.schedules import sized
 
 AARCH64 = "aarch64-linux-gnu-g++"
 needs_cross_compiler = pytest.mark.skipif(not shutil.which(AARCH64), reason=f"no {AARCH64}")
@@ -19,13 +22,18 @@ def test_a_runtime_from_a_toolchain_file_is_built_once_and_runs_remotely(pool, s
     file = tmp_path / "this machine.cmake"
     file.write_text('set(CMAKE_SYSTEM_NAME Linux)\nset(CMAKE_CXX_COMPILER "c++")\n')
     toolchain = f"'{file}' -DCMAKE_BUILD_TYPE=None"  # Unoptimised, which builds soonest.
-    with dataclasses.replace(pool, toolchain=toolchain).load(sample.path) as model:
+    pool = dataclasses.replace(pool, toolchain=toolchain)
+    with pool.load(sample.path) as model:
         sample.check(model.run(sample.inputs))
     built = library("flashmem_ffi", toolchain)
     assert built.read_bytes() != library("flashmem_ffi").read_bytes()
     before = built.stat().st_mtime_ns
-    library.cache_clear()
-    assert library("flashmem_ffi", toolchain).stat().st_mtime_ns == before
+    library.cache_clear()  # As in a tuner's worker, which then times batch after batch.
+    subject = Subject.of(sized.product(4, 8, 8).kernel, {})
+    for _ in range(2):
+        assert measure(subject, TARGETS["gpu"], [], pool, 60) == []
+    assert library("flashmem_ffi", toolchain) == built
+    assert built.stat().st_mtime_ns == before
 
 
 @needs_cross_compiler

@@ -307,19 +307,9 @@ class _Group:
 
     def _finished(self, mass: ir.Expr) -> Iterator[tuple[ir.Expr, list[ir.Expr]]]:
         """Each quad of sums by its number, with its row's mass."""
-        code, t, count = self._code, self._t, self._t.rows * self._t.quads
-        if self._is_phone:
-            own = [[self._totals[at], lane_of(mass, at // t.quads)] for at in range(count)]
-            yield from code.one_by_one(own)
-            return
-        # A loop keeps the epilogue's code short, but must not index the registers of the main loop.
-        finished, masses = code.private(count), code.private(t.rows, "float32")
-        for at in range(count):
-            code.set(finished, at, self._totals[at])
-        for row in range(t.rows):
-            code.set(masses, row, lane_of(mass, row))
-        with code.loop(count, unroll=1) as at:
-            yield at, [code.let(finished[at], "sum"), code.let(masses[at // t.quads], "mass")]
+        t = self._t
+        own = [[self._totals[at], lane_of(mass, at // t.quads)] for at in range(t.rows * t.quads)]
+        return self._code.one_by_one(own)
 
     def _store(self) -> None:
         code, t, kernel = self._code, self._t, self._code.kernel

@@ -44,7 +44,7 @@ def test_sizes_that_a_run_chooses_are_right(case, tmp_path):
 
 
 @pytest.mark.opencl
-@pytest.mark.parametrize("target", PHONES)
+@pytest.mark.parametrize("target", [*PHONES, "gpu"])
 @pytest.mark.parametrize("name", ["resnet50", "vit_base"])
 def test_a_model_indexes_no_private_array_and_keeps_to_its_local_memory(name, target, tmp_path):
     flashmem.compile(export(name, tmp_path, tiny=True), tmp_path / "m.fmem", target=target)

@@ -116,6 +116,19 @@ def test_a_large_matmul_indexes_no_private_array_at_run_time(activation, tmp_pat
     nodes = [node("MatMul", ["x", "w"], ["h"]), node(activation, ["h"], ["y"])]
     model = make_model(nodes, {"x": x}, {"w": w})
     assert_close(run_on_device(model, {"x": x}, tmp_path), run_onnxruntime(model, {"x": x}), 1e-4)
-    (kernel,) = read_program(next(tmp_path.glob("*.fmem"))).kernels
+    assert_constant_private_indices(next(tmp_path.glob("*.fmem")))
+
+
+@pytest.mark.opencl
+def test_long_attention_indexes_none_either(tmp_path):
+    inputs = {"q": floats(6, 1500, 64), "k": floats(6, 64, 1500), "v": floats(6, 1500, 64)}
+    nodes = [node("MatMul", ["q", "k"], ["scores"]), node("Softmax", ["scores"], ["shares"])]
+    nodes.append(node("MatMul", ["shares", "v"], ["y"]))
+    flashmem.compile(make_model(nodes, inputs, {}), tmp_path / "m.fmem")
+    assert_constant_private_indices(tmp_path / "m.fmem")
+
+
+def assert_constant_private_indices(package):
+    (kernel,) = read_program(package).kernels
     indices = re.findall(r"own_\d+\[(.*?)\]", kernel.source)
     assert indices and all(map(str.isdigit, indices))

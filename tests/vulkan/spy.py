@@ -12,6 +12,7 @@ ROLES = {"itself": 0, "baseline": 1, "card": 2}
 _OWN = (
     *("role", "padding_bytes", "takes_allowance", "rejects_readers", "holds_readers"),
     *("recordings", "reordered", "skip_barriers", "imported"),
+    *("submission_us", "shared_submissions", "fails_shared"),
 )
 
 

@@ -47,6 +47,22 @@ def test_streaming_is_right_and_in_budget_on_each_kind_of_device(chain_for, vulk
     assert (vulkan_spy.imported > 0) == (role != "baseline")
 
 
+@pytest.mark.parametrize("role", ["baseline", "card"])
+def test_readers_that_wait_to_upload_share_a_submission_and_its_failure(
+    chain_for, vulkan_spy, role
+):
+    sample, vulkan_spy.role = chain_for(layers=30, rows=4096), ROLES[role]
+    vulkan_spy.submission_us, vulkan_spy.fails_shared = 5000, True
+    options = {"host": vulkan_spy.host, "api": "vulkan", "upload_route": "copy", "readers": 8}
+    with flashmem.load(sample.path, smallest(sample) + (12 << 20), **options) as model:
+        with pytest.raises(flashmem.Error, match="out of memory to submit commands"):
+            model.run(sample.inputs)
+        vulkan_spy.fails_shared = False
+        for _ in range(2):
+            sample.check(model.run(sample.inputs))
+    assert vulkan_spy.shared_submissions > 0
+
+
 def test_a_package_at_an_odd_place_in_its_file_is_uploaded(chain_for, tmp_path):
     sample = chain_for(formats=FORMATS)
     (tmp_path / "app").write_bytes(bytes(4099) + sample.path.read_bytes())

@@ -15,6 +15,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "base/format.h"
@@ -36,6 +37,8 @@ struct State : SpyState {
   // The compiler rejects each kernel that reads an image, or keeps it waiting until this is 0.
   std::atomic<int64_t> rejects_readers, holds_readers;
   std::atomic<int64_t> recordings, reordered, skip_barriers, imported;
+  // How long each submission takes, how many held several copies to images, and whether those fail.
+  std::atomic<int64_t> submission_us, shared_submissions, fails_shared;
   char only[64];  // Unless empty, `calls` counts this function alone.
 } state;
 
@@ -241,11 +244,19 @@ struct Dispatched {
 // One thread records a command buffer from its beginning to its end.
 thread_local Dispatched bound;
 thread_local std::vector<Dispatched> unordered;
+thread_local int image_copies;  // That have been recorded, and not submitted.
 
 Result act(Tag<&Api::BeginCommandBuffer>, Dispatchable buffer, const CommandBufferBeginInfo* info) {
   ++state.recordings;
   unordered.clear();  // The last recording may have failed.
+  image_copies = 0;
   return real.BeginCommandBuffer(buffer, info);
+}
+
+template <typename... Arguments>
+void act(Tag<&Api::CmdCopyBufferToImage>, Arguments... arguments) {
+  ++image_copies;
+  real.CmdCopyBufferToImage(arguments...);
 }
 
 void act(Tag<&Api::CmdBindPipeline>, Dispatchable, uint32_t, Object pipeline) {
@@ -309,6 +320,11 @@ void act(Tag<&Api::CmdPipelineBarrier>, Dispatchable buffer, Flags from, Flags t
 
 Result act(Tag<&Api::QueueSubmit>, Dispatchable given, uint32_t, const SubmitInfo* info,
            Object fence) {
+  if (state.submission_us != 0) usleep(state.submission_us);
+  if (std::exchange(image_copies, 0) > 1) {
+    if (state.fails_shared) return kErrorOutOfDeviceMemory;
+    ++state.shared_submissions;
+  }
   const std::lock_guard lock(mutex);
   Queue& queue = *static_cast<Queue*>(given);
   ++state.flushes;

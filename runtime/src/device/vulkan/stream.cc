@@ -126,21 +126,40 @@ void Stream::flush_list() {
 }
 
 void Stream::flush() {
+  if (!bounce_) return;
   const Lock lock(mutex_);
   flush_list();
 }
 
-uint64_t Stream::submit(const Command& command, uint64_t after) {
-  const Lock lock(mutex_);
-  const uint64_t value = add(command, nullptr, after);
+// A submission costs more than a chunk's copy, so the first thread to get the mutex makes one for
+// all that wait. They are few and wait for one value, so only the first `add` may flush.
+void Stream::serve_requests() noexcept {
+  Request* const first = requests_.exchange(nullptr);
+  uint64_t after = 0;
+  for (Request* each = first; each; each = each->next) after = std::max(after, each->after);
+  Request* unadded = first;
   try {
+    for (; unadded; unadded = unadded->next) unadded->value = add(unadded->command, nullptr, after);
     flush_list();
+    for (Request* each = first; each; each = each->next) {
+      if (!each->command.signals) each->value = last_;
+    }
   } catch (...) {
-    list_.drop_last();
-    last_ -= command.signals;
-    throw;
+    for (Request* each = first; each != unadded; each = each->next) {
+      list_.drop_last();
+      last_ -= each->command.signals;
+    }
+    for (Request* each = first; each; each = each->next) each->error = std::current_exception();
   }
-  return command.signals ? value : last_;
+}
+
+uint64_t Stream::submit(const Command& command, uint64_t after) {
+  Request own{command, after, requests_};
+  while (!requests_.compare_exchange_weak(own.next, &own)) continue;
+  const Lock lock(mutex_);
+  if (own.value == 0 && !own.error) serve_requests();
+  if (own.error) std::rethrow_exception(own.error);
+  return own.value;
 }
 
 // ---- Waiting ----
@@ -180,7 +199,7 @@ Result Stream::await(uint64_t value, bool is_urgent) noexcept {
 
 void Stream::wait(uint64_t value) {
   if (value <= reached_) return;
-  {
+  if (bounce_) {
     const Lock lock(mutex_);
     if (value > flushed_) flush_list();
   }
@@ -254,7 +273,7 @@ uint64_t Stream::upload(const Memory& to, uint64_t offset, uint64_t size_bytes,
   return add(copy, nullptr, after);
 }
 
-// A submission costs more than a chunk's copy, so copies gather until the last ones have arrived.
+// These copies gather until the last ones have arrived.
 void Stream::download(const Memory& from, uint64_t offset, uint64_t size_bytes,
                       const HostMemory& host, uint8_t* data) {
   if (bounce_) return other().download(from, offset, size_bytes, host, data);

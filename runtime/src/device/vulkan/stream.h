@@ -5,6 +5,8 @@
 // the barrier that starts each batch are enough.
 #pragma once
 
+#include <exception>
+
 #include "device/vulkan/commands.h"
 
 namespace flashmem::vk {
@@ -30,6 +32,7 @@ class Stream final : public Queue {
   };
 
   // The stream with a `bounce` buffer is the compute queue. Only it can dispatch, write and read.
+  // The other has submitted each command by the time that it returns.
   Stream(const Context& context, Pair& pair, const Storage* bounce);
   ~Stream() override { settle(); }
 
@@ -79,7 +82,17 @@ class Stream final : public Queue {
     uint32_t offset, size_bytes;
   };
 
+  // A command to be submitted, on the stack of a thread that waits for the mutex.
+  struct Request {
+    Command command;
+    uint64_t after;
+    Request* next;
+    uint64_t value = 0;  // Guarded by the mutex, like the error. One is set once it is served.
+    std::exception_ptr error = nullptr;
+  };
+
   // These are called with the mutex.
+  void serve_requests() noexcept;
   uint64_t add(const Command& command, const Dispatch* dispatch, uint64_t after);
   void flush_list();
   Batch& take_batch(uint64_t digest);
@@ -101,6 +114,7 @@ class Stream final : public Queue {
   Dispatchable queue_ = nullptr;
   Handle pool_, semaphore_;
   std::atomic<uint64_t> reached_{0};
+  std::atomic<Request*> requests_{nullptr};
 
   // These belong to the thread that dispatches.
   uint64_t claimed_bytes_ = 0;

@@ -52,7 +52,8 @@ std::pair<float, float> ExpertCache::weights_for(int64_t tokens) {
 void ExpertCache::hold(Slot& slot, uint64_t needed_at) {
   if (std::exchange(slot.pins, 1) != 0) return;
   if (slot.queued) streamer_.hasten(slot, needed_at);
-  if (slot.error && !slot.loading()) streamer_.load(slot, needed_at);  // Another's read failed.
+  // Another's read failed.
+  if (slot.error && !slot.loading()) streamer_.load(slot, *slot.model, slot.page, needed_at);
 }
 
 void ExpertCache::add_slab(Model& model, uint32_t slot_class, uint64_t count) {
@@ -130,18 +131,9 @@ Slot* ExpertCache::find_slot(Model& model, uint32_t slot_class) {
   return model.cache_slots.back().get();
 }
 
-void ExpertCache::vacate(Lock& lock, Slot& slot) {
-  streamer_.cancel(lock, slot);
-  if (slot.model) slot.model->slots[slot.page] = nullptr;
-  slot.model = nullptr;
-}
-
 void ExpertCache::fill(Lock& lock, Slot& slot, Model& model, uint32_t page, uint64_t needed_at) {
-  vacate(lock, slot);
-  slot.model = &model;
-  slot.page = page;
-  model.slots[page] = &slot;
-  streamer_.load(slot, needed_at);
+  streamer_.vacate(lock, slot);
+  streamer_.load(slot, model, page, needed_at);
 }
 
 bool ExpertCache::load(Lock& lock, Model& model, uint32_t page, uint64_t needed_at) {
@@ -186,7 +178,7 @@ void ExpertCache::drop(Lock& lock, Model& model, Predicate should_drop) {
     if (!should_drop(**first)) continue;
     if ((*first)->whole != Whole::kNo) --model.whole_sets;
     for (auto slot = first; slot != end; ++slot) {
-      vacate(lock, **slot);
+      streamer_.vacate(lock, **slot);
       device_.transfer().settle((*slot)->ready);  // A driver frees nothing that a command uses.
       --model.classes[(*slot)->serves].slots;
       model.cached_bytes -= (*slot)->charge.size_bytes();
@@ -201,7 +193,7 @@ void ExpertCache::cancel_loads(Lock& lock, Model& model) {
   if (model.whole_sets != 0)
     drop(lock, model, [](const Slot& slot) { return slot.whole == Whole::kArriving; });
   for (const auto& slot : model.cache_slots) {
-    if (slot->loading()) vacate(lock, *slot);
+    if (slot->loading()) streamer_.vacate(lock, *slot);
   }
 }
 

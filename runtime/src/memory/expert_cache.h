@@ -58,7 +58,6 @@ class ExpertCache {
   // Adds empty slots at the end.
   void add_slab(Model& model, uint32_t slot_class, uint64_t count);
   void fill(Lock& lock, Slot& slot, Model& model, uint32_t page, uint64_t needed_at);
-  void vacate(Lock& lock, Slot& slot);
   // Offers each slab, the coldest first.
   template <typename Predicate>
   void drop(Lock& lock, Model& model, Predicate should_drop);

@@ -43,25 +43,11 @@ Slot& Pager::add_streaming(const Package& package, uint32_t slot_class) {
   return slot;
 }
 
-void Pager::fill(Slot& slot, Model& model, uint32_t page, uint64_t needed_at) {
-  if (slot.model) slot.model->slots[slot.page] = nullptr;
-  slot.model = &model;
-  slot.page = page;
-  model.slots[page] = &slot;
-  streamer_.load(slot, needed_at);
-}
-
-void Pager::vacate(Lock& lock, Slot& slot) {
-  streamer_.cancel(lock, slot);
-  if (slot.model) slot.model->slots[slot.page] = nullptr;
-  slot.model = nullptr;
-}
-
 void Pager::drop_kept(Lock& lock, Model& model, uint32_t page) {
   std::unique_ptr<Slot>& slot = model.kept_slots[page];
   if (!slot) return;
   model.resident = false;
-  vacate(lock, *slot);
+  streamer_.vacate(lock, *slot);
   device_.transfer().settle(slot->ready);  // A driver frees nothing that a command still uses.
   model.kept_bytes -= slot->charge.size_bytes();
   slot_bytes_ -= slot->charge.size_bytes();
@@ -75,7 +61,7 @@ void Pager::drop_streaming(Lock& lock, Predicate should_drop) {
       ++slot;
       continue;
     }
-    vacate(lock, *slot);
+    streamer_.vacate(lock, *slot);
     device_.transfer().settle(slot->ready);
     slot_bytes_ -= slot->charge.size_bytes();
     slot = streaming_.erase(slot);
@@ -99,7 +85,7 @@ Slot* Pager::acquire(Model& model, uint32_t page, uint32_t first_launch) {
       }
       if (!slot) return nullptr;
     }
-    fill(*slot, model, page, needed_at(first_launch));
+    streamer_.load(*slot, model, page, needed_at(first_launch));
   }
   ++slot->pins;
   return slot;
@@ -230,7 +216,7 @@ void Pager::drop_unplanned(Lock& lock, Model& model, bool cancel_others) {
       if (slot->kept) {
         drop_kept(lock, *owner, page);
       } else {
-        vacate(lock, *slot);
+        streamer_.vacate(lock, *slot);
       }
     }
   }
@@ -364,7 +350,7 @@ void Pager::warm(Model& model, const Entry& entry) {
     }
     slot->warm = true;
     slot->last_used = ++clock_;
-    fill(*slot, model, visit.page, read_order(round_ + 1, visit.first_launch));
+    streamer_.load(*slot, model, visit.page, read_order(round_ + 1, visit.first_launch));
   }
 }
 

@@ -74,8 +74,6 @@ class Pager {
 
   Slot& add_kept(Model& model, uint32_t page);
   Slot& add_streaming(const Package& package, uint32_t slot_class);
-  void fill(Slot& slot, Model& model, uint32_t page, uint64_t needed_at);
-  void vacate(Lock& lock, Slot& slot);
   void drop_kept(Lock& lock, Model& model, uint32_t page);
   template <typename Predicate>
   void drop_streaming(Lock& lock, Predicate should_drop);

@@ -114,11 +114,15 @@ void Streamer::set_trace(Lock& lock, Trace* trace) {
   trace_ = trace;
 }
 
-void Streamer::load(Slot& slot, uint64_t needed_at) {
+void Streamer::load(Slot& slot, Model& model, uint32_t page, uint64_t needed_at) {
+  if (slot.model) slot.model->slots[slot.page] = nullptr;
+  slot.model = &model;
+  slot.page = page;
+  model.slots[page] = &slot;
   slot.cancelled = false;
   slot.next_chunk = 0;
   slot.error = nullptr;
-  if (expected_.model == slot.model && expected_.page == slot.page) {
+  if (expected_.model == &model && expected_.page == page) {
     slot.next_chunk = std::exchange(expected_, {}).next_chunk;
     for (size_t i = 0; i < chunk_count_; ++i) {
       std::optional<EarlyChunk>& early = staging_[i]->early;
@@ -127,11 +131,10 @@ void Streamer::load(Slot& slot, uint64_t needed_at) {
       ++slot.readers;
     }
   }
-  if (slot.next_chunk < slot.model->package.program.pages[slot.page].checksums.size()) {
-    enqueue(slot, needed_at);
-  } else {
-    pass_on();
-  }
+  const size_t chunks = model.package.program.pages[page].checksums.size();
+  if (slot.next_chunk < chunks) enqueue(slot, needed_at);
+  // Waking a thread takes a good part of a chunk's time, so these do not wait for each other.
+  for (size_t i = std::min(chunks, readers_); i > 0; --i) work_.notify_one();
 }
 
 void Streamer::expect(Model& model, uint32_t page) {
@@ -165,7 +168,6 @@ void Streamer::enqueue(Slot& slot, uint64_t needed_at) {
   while (*link && (*link)->needed_at <= needed_at) link = &(*link)->next_queued;
   slot.next_queued = std::exchange(*link, &slot);
   if (!slot.next_queued) last_queued_ = &slot;
-  work_.notify_one();
 }
 
 void Streamer::dequeue(Slot& slot) {
@@ -177,12 +179,15 @@ void Streamer::dequeue(Slot& slot) {
   if (last_queued_ == &slot) last_queued_ = before;
 }
 
-void Streamer::cancel(Lock& lock, Slot& slot) {
-  if (!slot.loading()) return;
-  dequeue(slot);
-  slot.cancelled = true;
-  cancelled_.notify_all();
-  progress_.wait(lock, [&] { return slot.readers == 0; });
+void Streamer::vacate(Lock& lock, Slot& slot) {
+  if (slot.loading()) {
+    dequeue(slot);
+    slot.cancelled = true;
+    cancelled_.notify_all();
+    progress_.wait(lock, [&] { return slot.readers == 0; });
+  }
+  if (slot.model) slot.model->slots[slot.page] = nullptr;
+  slot.model = nullptr;
 }
 
 // The chunk that was returned first is the likeliest to have been copied from by now.

@@ -54,8 +54,8 @@ class Streamer {
   // Makes the chunks that no reader has needed yet, so that a later run does not.
   void complete_staging();
 
-  // Starts loading the slot's page. Readers serve the lowest `needed_at` first.
-  void load(Slot& slot, uint64_t needed_at);
+  // Starts loading a page into a slot that is not loading. The lowest `needed_at` is read first.
+  void load(Slot& slot, Model& model, uint32_t page, uint64_t needed_at);
   // Names the page that is loaded next, unless one is named. Its load takes over what has been
   // read.
   void expect(Model& model, uint32_t page);
@@ -63,8 +63,8 @@ class Streamer {
   void expect_nothing(Lock& lock);
   // Gives a queued slot another place in that order.
   void hasten(Slot& slot, uint64_t needed_at);
-  // Returns once no reader touches the slot. Its content is then undefined.
-  void cancel(Lock& lock, Slot& slot);
+  // Returns once no reader touches the slot. It then holds no page.
+  void vacate(Lock& lock, Slot& slot);
 
   // Runs a job's pieces, ahead of any page, on the readers and on this thread.
   void share(Lock& lock, Job& job, size_t pieces, Model& model);

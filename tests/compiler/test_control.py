@@ -1,5 +1,7 @@
 """Branches and loops that a run decides, against onnxruntime."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -23,6 +25,24 @@ def test_a_run_reads_only_the_branch_that_it_takes(tmp_path):
         with flashmem.load(path) as loaded:
             loaded.run(inputs)
             assert loaded.stats.bytes_read == 256 * columns * 4
+
+
+def test_a_branch_that_ends_the_model_reads_nothing_after_it(tmp_path):
+    text = """g (float[1, 256] x, bool c) => (float[1, 256] y) {
+      h = MatMul(x, w)
+      y = If(c) <
+        then_branch = a () => (float[1, 256] r) { r = MatMul(h, first) },
+        else_branch = b () => (float[1, 256] r) { r = MatMul(h, second) }> }"""
+    model = model_of(text, w=(256, 256), first=(256, 256), second=(256, 256))
+    runs = [{"x": floats(1, 256), "c": np.array(c)} for c in (True, False)]
+    path = check(model, runs, tmp_path, page_size="256KiB")
+    for inputs in runs:
+        for budget in (None, flashmem.inspect(path).min_budget_bytes):
+            with flashmem.Engine(budget) as engine:
+                loaded = engine.load(path)
+                loaded.run(inputs)
+                time.sleep(0.1)  # A read that was begun in error may end after the run.
+                assert engine.stats.bytes_read == 2 * 256 * 256 * 4
 
 
 def test_only_the_taken_branch_checks_its_indices(tmp_path):

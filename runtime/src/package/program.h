@@ -188,7 +188,11 @@ struct Entry {
   // Any number from step_count() on gives the end: no launches, after all the others.
   Step step(size_t number) const {
     const auto all = static_cast<uint32_t>(launches.size());
-    if (number >= step_count()) return {StepKind::kLaunches, 0, 0, 0, 0, all};
+    if (number >= step_count()) {
+      Step end{StepKind::kLaunches};
+      end.first_launch = all;
+      return end;
+    }
     if (!steps.empty()) return steps[number];
     if (number < lookups.size()) return {StepKind::kLookUp, static_cast<uint32_t>(number)};
     return {StepKind::kLaunches, 0, 0, all};

@@ -20,6 +20,10 @@ inline void check(flashmem_status status) {
   if (status != FLASHMEM_OK) throw Failure(flashmem_last_error(), status);
 }
 
+inline void check_text(flashmem_status status) {
+  if (status != FLASHMEM_OK) throw Failure(flashmem_text_last_error(), status);
+}
+
 // One of the API's structs, with its defaults.
 template <typename T>
 T sized() {

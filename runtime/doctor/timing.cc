@@ -99,19 +99,22 @@ std::string time_graph(flashmem_model* model) {
 // Empty unless it is a language model that needs no encoder's input.
 std::string time_text(flashmem_model* model) {
   flashmem_text* opened = nullptr;
-  if (flashmem_text_open(model, &opened) != FLASHMEM_OK) return "";
+  const flashmem_status status = flashmem_text_open(model, &opened);
+  if (status == FLASHMEM_INVALID_ARGUMENT) return "";
+  check_text(status);
   const Owned<flashmem_text> text(opened, flashmem_text_release);
   const auto about = got<flashmem_text_info>(flashmem_text_get_info, text.get());
   if (about.has_encoder) return "";
-  const auto chat =
-      owned(flashmem_conversation_release, flashmem_conversation_create, text.get(), nullptr);
+  flashmem_conversation* created = nullptr;
+  check_text(flashmem_conversation_create(text.get(), nullptr, &created));
+  const Owned<flashmem_conversation> chat(created, flashmem_conversation_release);
   std::vector<int32_t> ids(std::min(kPromptTokens, about.max_length / 2));
   for (size_t i = 0; i < ids.size(); ++i)
     ids[i] = static_cast<int32_t>((i * 7919 + 1) % about.vocabulary);
   const auto tokens_a_second = [&](size_t count, size_t together) {
     const auto start = std::chrono::steady_clock::now();
     for (size_t at = 0; at < count; at += together) {
-      check(flashmem_conversation_feed(chat.get(), &ids[at], together, nullptr));
+      check_text(flashmem_conversation_feed(chat.get(), &ids[at], together, nullptr));
     }
     return count / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };

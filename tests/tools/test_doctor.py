@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from flashmem_tvm.package.file import read_program
 from flashmem_tvm.schedules import RULES, chosen
 from flashmem_tvm.schedules.declared import RECIPES
 from flashmem_tvm.tools.doctor import write_doctor
@@ -100,6 +101,16 @@ def test_the_command_times_a_language_model_in_tokens(talker):
     assert re.search(
         r"[1-9][\d.]* tokens a second .* one at a time.*Nothing failed", done.stdout, re.S
     )
+
+
+def test_a_language_model_with_damaged_tables_is_not_timed_as_a_graph(doctor, talker, tmp_path):
+    (table,) = (each for each in read_program(talker.path).attachments if each.name == "decoder")
+    data = bytearray(talker.path.read_bytes())
+    data[table.file_offset] ^= 1
+    (tmp_path / "damaged.fmem").write_bytes(data)
+    done = run(doctor, tmp_path / "damaged.fmem", "--only", "noise", "--api", "opencl")
+    assert done.returncode == 1
+    assert "checksum" in done.stdout
 
 
 def test_a_machine_with_no_driver_is_told_why(doctor):

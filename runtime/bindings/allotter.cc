@@ -9,6 +9,7 @@
 #include "json.h"
 #include "memory/allotment.h"
 #include "package/header.h"
+#include "refuse.h"
 
 namespace flashmem {
 namespace {
@@ -22,7 +23,7 @@ auto with_ffi_errors(Body body) {
   try {
     return body();
   } catch (const Error& error) {
-    throw ffi::Error("FlashMemError", error.what(), "");
+    refuse(error.what());
   }
 }
 

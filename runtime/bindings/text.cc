@@ -24,7 +24,7 @@ int check_signals(void*) { return static_cast<int>(signalled = TVMFFIEnvCheckSig
 
 void check(flashmem_status status) {
   if (std::exchange(signalled, false)) throw ffi::EnvErrorAlreadySet();
-  if (status != FLASHMEM_OK) throw_to_caller(flashmem_text_last_error());
+  if (status != FLASHMEM_OK) refuse(flashmem_text_last_error());
 }
 
 template <typename T, typename Getter, typename Handle>
@@ -107,7 +107,7 @@ void feed(const Chat& chat, const ffi::Bytes& bytes, DLTensor* logits) {
   const flashmem_buffer room = host_buffer(logits);
   const auto info = get<flashmem_text_info>(flashmem_text_get_info, chat.text->handle.get());
   if (room.size_bytes != info.vocabulary * sizeof(float)) {
-    throw_to_caller("the logits' tensor does not have a float for each token");
+    refuse("the logits' tensor does not have a float for each token");
   }
   check(flashmem_conversation_feed(chat.handle.get(), ids.data(), ids.size(),
                                    static_cast<float*>(room.data)));

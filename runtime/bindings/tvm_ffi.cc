@@ -32,7 +32,7 @@ template <typename T, void (*Release)(T*)>
 using Owned = std::unique_ptr<T, Releaser<T, Release>>;
 
 void check(flashmem_status status) {
-  if (status != FLASHMEM_OK) throw_to_caller(flashmem_last_error());
+  if (status != FLASHMEM_OK) refuse(flashmem_last_error());
 }
 
 // Calls a getter whose last parameter is a struct that can grow.
@@ -98,7 +98,7 @@ class RunArguments {
     Shapes& shapes = shapes_.emplace(get<flashmem_entry_info>(
         flashmem_package_get_entry, flashmem_model_package(model), options.entry));
     if (given.size() != shapes.input_axes() * sizeof(uint64_t)) {
-      throw ffi::Error("FlashMemError", "the shapes do not have the ranks of the inputs", "");
+      refuse("the shapes do not have the ranks of the inputs");
     }
     std::copy_n(given.data(), given.size(), reinterpret_cast<char*>(shapes.sizes()));
     shapes.attach(options);

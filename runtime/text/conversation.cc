@@ -1,9 +1,9 @@
 #include "conversation.h"
 
-#include <chrono>
 #include <cinttypes>
 #include <limits>
 
+#include "../src/base/sync.h"
 #include "saving.h"
 #include "text_inputs.h"
 #include "utf8.h"
@@ -12,17 +12,6 @@ namespace flashmem::text {
 namespace {
 
 constexpr size_t kMostStopTokens = 1024;
-
-class Stopwatch {
- public:
-  double elapsed_ms() const {
-    return std::chrono::duration<double, std::milli>(Clock::now() - start_).count();
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  Clock::time_point start_ = Clock::now();
-};
 
 std::string_view as_text(const char* what, std::string_view bytes) {
   if (!is_utf8(bytes)) fail(FLASHMEM_INVALID_ARGUMENT, "%s is not UTF-8; convert it", what);
@@ -100,10 +89,10 @@ flashmem_conversation_info Conversation::info() const {
 
 void Conversation::encode(const flashmem_run_options& inputs) {
   interruption_.cancelled = false;
-  const Stopwatch stopwatch;
+  const Clock::time_point began = Clock::now();
   cache_.encode(inputs);
   rewind(0);
-  info_ = {0, 0, 0, info_.dropped_turns, 0, stopwatch.elapsed_ms(), 0, 0, 0, 0};
+  info_ = {0, 0, 0, info_.dropped_turns, 0, ms_since(began), 0, 0, 0, 0};
 }
 
 void Conversation::encode_text(std::string_view text) {
@@ -140,14 +129,14 @@ void Conversation::feed(const int32_t* ids, size_t count, float* logits) {
   language_->verify(ids, count);
   end(FLASHMEM_END_CANCELLED);
   interruption_.cancelled = false;
-  const Stopwatch stopwatch;
+  const Clock::time_point began = Clock::now();
   text.insert(text.end(), ids, ids + count);
   try {
     const size_t tokens = cache_.advance(text, sampler_.selection(), false);
     // The caller's own signal may have come during the last run, which then finished.
     if (interruption_.poll()) fail(FLASHMEM_CANCELLED, "the call was cancelled");
     if (logits) cache_.read_logits(logits);
-    info_ = {0, 0, 0, info_.dropped_turns, tokens, stopwatch.elapsed_ms(), 0, 0, 0, 0};
+    info_ = {0, 0, 0, info_.dropped_turns, tokens, ms_since(began), 0, 0, 0, 0};
   } catch (...) {
     text.resize(before);
     throw;
@@ -243,7 +232,7 @@ flashmem_step Conversation::next() {
 flashmem_step Conversation::step() {
   if (info_.new_tokens == max_tokens_) return end(FLASHMEM_END_MAX_TOKENS);
   if (interruption_.is_set()) return end(FLASHMEM_END_CANCELLED);
-  const Stopwatch stopwatch;
+  const Clock::time_point began = Clock::now();
   if (!has_prompt_ && ids().size() == language_->layout.max_length) {
     const size_t wanted = std::min<uint64_t>(max_tokens_ - info_.new_tokens, SIZE_MAX);
     has_prompt_ = is_reply_ && transcript_.prompt_with_room(*language_, wanted, prompt_);
@@ -264,10 +253,10 @@ flashmem_step Conversation::step() {
   }
   if (info_.new_tokens == 0) {
     info_.prompt_tokens = tokens;
-    info_.prompt_ms = stopwatch.elapsed_ms();
+    info_.prompt_ms = ms_since(began);
   } else {
     ++info_.decode_tokens;
-    info_.decode_ms += stopwatch.elapsed_ms();
+    info_.decode_ms += ms_since(began);
   }
   if (std::find(stop_tokens_.begin(), stop_tokens_.end(), token) != stop_tokens_.end()) {
     return end(FLASHMEM_END_STOP);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "error.h"
+#include "utf8.h"
 
 namespace flashmem::text::jinja {
 namespace {
@@ -61,24 +62,15 @@ const char32_t* Characters::find(const char32_t* text, size_t size, char32_t cha
 }
 
 Text from_utf8(std::string_view bytes, bool given) {
-  constexpr char32_t kLeast[] = {0, 0x80, 0x800, 0x10000};
   const auto continues = [](char byte) { return (byte & 0xC0) == 0x80; };
   Text text;
   text.reserve(bytes.size() - std::count_if(bytes.begin(), bytes.end(), continues));
-  for (size_t i = 0; i < bytes.size();) {
-    const auto lead = static_cast<uint8_t>(bytes[i++]);
-    const int more = (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0);
-    char32_t point = more ? lead & 0x3F >> more : lead;
-    bool valid = !continues(static_cast<char>(lead)) && lead < 0xF8;
-    for (int taken = 0; valid && taken < more; ++taken) {
-      valid = i < bytes.size() && continues(bytes[i]);
-      if (valid) point = point << 6 | (bytes[i++] & 0x3F);
+  for (size_t at = 0; at < bytes.size();) {
+    const auto point = next_character(bytes, at);
+    if (!point) {
+      fail(FLASHMEM_INVALID_ARGUMENT, "a text is not UTF-8 at byte %zu; convert it first", at);
     }
-    if (!valid || point < kLeast[more] || point > 0x10FFFF || point >> 11 == 0xD800 >> 11) {
-      fail(FLASHMEM_INVALID_ARGUMENT, "a text is not UTF-8 near its byte %zu; convert it first",
-           i - 1);
-    }
-    text.push_back(given ? point | kGiven : point);
+    text.push_back(given ? *point | kGiven : *point);
   }
   return text;
 }
@@ -86,12 +78,7 @@ Text from_utf8(std::string_view bytes, bool given) {
 Bytes to_utf8(TextView text) {
   Bytes bytes;
   bytes.reserve(text.size());
-  for (const char32_t character : text) {
-    const char32_t point = code(character);
-    int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-    bytes.push_back(static_cast<char>(more ? 0xFF80 >> more | point >> 6 * more : point));
-    while (more-- > 0) bytes.push_back(static_cast<char>(0x80 | (point >> 6 * more & 0x3F)));
-  }
+  for (const char32_t character : text) bytes += utf8_of(code(character));
   return bytes;
 }
 

@@ -73,7 +73,7 @@ class Merger {
 
   bool append_bytes(char32_t character) {
     if (table_.byte_tokens.empty()) return false;
-    const std::string bytes = utf8_of(character);
+    const std::string bytes = bytes_of(character);
     const auto missing = [&](uint8_t byte) { return table_.byte_tokens[byte] == kNone; };
     if (std::any_of(bytes.begin(), bytes.end(), missing)) return false;
     for (const uint8_t byte : bytes) append(table_.byte_tokens[byte]);
@@ -85,7 +85,7 @@ class Merger {
     size_t most = word.size();
     if (!table_.byte_tokens.empty()) {
       for (const char32_t each : word)
-        most += find({&each, 1}) == kNone ? utf8_of(each).size() - 1 : 0;
+        most += find({&each, 1}) == kNone ? bytes_of(each).size() - 1 : 0;
     }
     symbols_.clear();
     symbols_.reserve(most);
@@ -281,15 +281,11 @@ Tokenizer::Tokenizer(std::string_view table) : table_(std::make_shared<tokenizin
 
 int32_t Tokenizer::size() const { return static_cast<int32_t>(table_->size()); }
 
-bool Tokenizer::is_special(int32_t id) const {
-  return id >= 0 && id < size() && (table_->tokens[id] & tokenizing::Table::kSpecial) != 0;
-}
-
 size_t Tokenizer::working_size(std::string_view text) const {
   size_t size_bytes = 0;
   for (size_t offset = 0; offset < text.size() && !table_->decompositions.empty();) {
     tokenizing::decompose(*table_, tokenizing::take_character(text, offset),
-                          [&](char32_t part) { size_bytes += tokenizing::utf8_of(part).size(); });
+                          [&](char32_t part) { size_bytes += tokenizing::bytes_of(part).size(); });
   }
   for (size_t offset = 0; offset < text.size() && !table_->map_units.empty();) {
     size_bytes += tokenizing::take_mapped(*table_, text, offset).size();

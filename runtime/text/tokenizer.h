@@ -33,7 +33,6 @@ class Tokenizer {
 
   // One more than the largest id. A model may have more rows than this.
   int32_t size() const;
-  bool is_special(int32_t id) const;
 
   // The bytes of `text`, or the most that it has while it is normalised.
   size_t working_size(std::string_view text) const;
@@ -56,9 +55,6 @@ class Tokenizer {
 // allocates. A piece may be empty, and stays valid until the next call. For one thread at a time.
 class Detokenizer {
  public:
-  // The most that an object holds on the heap, with the default `held_bytes`.
-  static constexpr size_t kHeapBytes = 14 << 10;
-
   // In a SentencePiece vocabulary, one bad byte turns its whole run of byte tokens into U+FFFD. So
   // a run is held back until it ends, or until it has `held_bytes`.
   Detokenizer(const Tokenizer& tokenizer, bool skip_special, size_t held_bytes = 256);

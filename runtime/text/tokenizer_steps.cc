@@ -99,12 +99,12 @@ char32_t spelling(uint8_t byte) {
 
 void spell_bytes(Text& text) {
   size_t size = 0;
-  for (const char32_t character : text) size += utf8_of(character).size();
+  for (const char32_t character : text) size += bytes_of(character).size();
   size_t from = text.size();
   text.resize(size);
   while (from > 0) {
     const char32_t character = text[--from];
-    const std::string bytes = utf8_of(character);
+    const std::string bytes = bytes_of(character);
     for (auto byte = bytes.rbegin(); byte != bytes.rend(); ++byte) {
       text[--size] = spelling(*byte) | (character & kFlags);
     }
@@ -113,12 +113,12 @@ void spell_bytes(Text& text) {
 
 void map_characters(const Table& table, Text& text) {
   std::string bytes;
-  for (const char32_t character : text) bytes += utf8_of(character);
+  for (const char32_t character : text) bytes += bytes_of(character);
   Text mapped;
   for (size_t offset = 0, from = 0, done_bytes = 0; offset < bytes.size();) {
     const std::string_view part = take_mapped(table, bytes, offset);
     char32_t flags = 0;
-    for (; done_bytes < offset; done_bytes += utf8_of(text[from++]).size()) {
+    for (; done_bytes < offset; done_bytes += bytes_of(text[from++]).size()) {
       flags |= text[from] & kFlags;
     }
     for (size_t at = 0; at < part.size();) mapped += take_character(part, at) | flags;
@@ -128,27 +128,10 @@ void map_characters(const Table& table, Text& text) {
 
 }  // namespace
 
-std::string utf8_of(char32_t character) {
-  const uint32_t point = point_of(character);
-  const int following = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  const uint32_t lead = following == 0 ? 0 : 0xFF80 >> following;
-  std::string bytes(1, static_cast<char>(lead | point >> 6 * following));
-  for (int i = following - 1; i >= 0; --i) bytes += static_cast<char>(0x80 | (point >> 6 * i) % 64);
-  return bytes;
-}
-
 char32_t take_character(std::string_view bytes, size_t& offset) {
-  const auto lead = static_cast<uint8_t>(bytes[offset]);
-  const size_t size = lead < 0x80 ? 1 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  const std::string_view given = bytes.substr(offset, size);
-  char32_t point = size == 1 ? lead : lead & 0x7F >> size;
-  for (const char byte : given.substr(1)) point = point << 6 | (byte & 0x3F);
-  if (point > 0x10FFFF || (point >= 0xD800 && point < 0xE000) || utf8_of(point) != given) {
-    fail(FLASHMEM_INVALID_ARGUMENT, "the text is not UTF-8 at byte %zu (0x%02X); convert it first",
-         offset, lead);
-  }
-  offset += size;
-  return point;
+  if (const auto point = next_character(bytes, offset)) return *point;
+  fail(FLASHMEM_INVALID_ARGUMENT, "the text is not UTF-8 at byte %zu (0x%02X); convert it first",
+       offset, static_cast<uint8_t>(bytes[offset]));
 }
 
 std::string_view take_mapped(const Table& table, std::string_view bytes, size_t& offset) {

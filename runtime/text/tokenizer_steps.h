@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tokenizer_table.h"
+#include "utf8.h"
 
 namespace flashmem::text::tokenizing {
 
@@ -17,7 +18,7 @@ constexpr char32_t kFirst = 1U << 30;  // It comes from the first character of t
 constexpr char32_t kFlags = kUntrusted | kFirst;
 
 inline uint32_t point_of(char32_t character) { return character & kIdMask; }
-std::string utf8_of(char32_t character);
+inline std::string bytes_of(char32_t character) { return utf8_of(point_of(character)); }
 // Takes the character at `offset`, and moves past it. Throws if it is not UTF-8.
 char32_t take_character(std::string_view bytes, size_t& offset);
 // What the character map puts for the longest text at `offset` that it knows, or else the character

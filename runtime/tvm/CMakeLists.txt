@@ -1,4 +1,4 @@
-# What joins the runtime to TVM. The wheel's build includes this folder; flashmem_tvm/toolchain.py
+# What joins the runtime to TVM. The wheel's build includes this folder; flashmem_tvm/runtime/toolchain.py
 # builds it on its own for another machine, with TVM_FFI_INCLUDE_DIRS set.
 cmake_minimum_required(VERSION 3.18)
 project(flashmem_in_tvm LANGUAGES CXX)

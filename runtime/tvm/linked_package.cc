@@ -58,7 +58,7 @@ std::optional<uint64_t> file_offset_of(const std::string& symbol, const Library&
 }  // namespace
 
 OpenPackage open_package_at(const PackageLink& link, const std::string& path, uint64_t offset) {
-  OpenFile file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string header(link.header.size(), '\0');
   const ssize_t count = pread(file.get(), header.data(), header.size(), static_cast<off_t>(offset));
   if (count != static_cast<ssize_t>(header.size()) || header != link.header) return {};

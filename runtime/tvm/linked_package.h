@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <string>
 
-#include "open_file.h"
+#include "../bindings/refuse.h"
+#include "../src/base/file.h"
 
 namespace flashmem {
 
@@ -17,7 +18,7 @@ struct PackageLink {
 };
 
 struct OpenPackage {
-  OpenFile file;
+  Descriptor file;
   uint64_t offset = 0;
 };
 

@@ -6,7 +6,8 @@
 
 #include <thread>
 
-#include "open_file.h"
+#include "../bindings/refuse.h"
+#include "../src/base/file.h"
 
 namespace flashmem {
 
@@ -31,7 +32,7 @@ class ClientWatch {
   ~ClientWatch();
 
  private:
-  OpenFile stop_;
+  Descriptor stop_;
   std::thread thread_;
 };
 

@@ -66,7 +66,7 @@ std::vector<Stored> list_files(const std::string& folder) {
 }
 
 bool remove_unless_claimed(const std::string& path) {
-  const OpenFile file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   return file && flock(file.get(), LOCK_EX | LOCK_NB) == 0 && unlink(path.c_str()) == 0;
 }
 
@@ -87,15 +87,15 @@ std::string UploadCache::path(const std::string& name) const {
   return folder_ + "/" + name;
 }
 
-OpenFile UploadCache::lock_folder() const {
-  OpenFile folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+Descriptor UploadCache::lock_folder() const {
+  Descriptor folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!folder || flock(folder.get(), LOCK_EX) != 0) refuse_io("open", folder_);
   return folder;
 }
 
 bool UploadCache::claim(const std::string& name, uint64_t size_bytes) {
-  const OpenFile lock = lock_folder();
-  OpenFile file(open(path(name).c_str(), O_RDONLY | O_CLOEXEC));
+  const Descriptor lock = lock_folder();
+  Descriptor file(open(path(name).c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status {};
   if (!file || fstat(file.get(), &status) != 0 ||
       static_cast<uint64_t>(status.st_size) != size_bytes || flock(file.get(), LOCK_SH) != 0) {
@@ -128,11 +128,11 @@ void UploadCache::make_room(uint64_t size_bytes) const {
 
 void UploadCache::begin(const std::string& name, uint64_t size_bytes) {
   final_path_ = path(name);
-  partial_ = OpenFile();
-  const OpenFile lock = lock_folder();
+  partial_ = Descriptor();
+  const Descriptor lock = lock_folder();
   make_room(size_bytes);
   partial_path_ = path(std::string(kPartialPrefix) + "XXXXXX");
-  OpenFile file(mkostemp(partial_path_.data(), O_CLOEXEC));
+  Descriptor file(mkostemp(partial_path_.data(), O_CLOEXEC));
   // It has its whole size at once, so that other sessions count it.
   if (!file || flock(file.get(), LOCK_SH) != 0 ||
       ftruncate(file.get(), static_cast<off_t>(size_bytes)) != 0) {
@@ -156,7 +156,7 @@ void UploadCache::append(std::string_view piece) {
 void UploadCache::finish() {
   if (!partial_ || missing_bytes_ != 0) refuse("an upload is incomplete; send it again");
   if (fdatasync(partial_.get()) != 0) refuse_io("write", partial_path_);
-  const OpenFile lock = lock_folder();
+  const Descriptor lock = lock_folder();
   if (std::rename(partial_path_.c_str(), final_path_.c_str()) != 0) refuse_io("write", final_path_);
   claimed_.push_back(std::move(partial_));
 }
@@ -164,7 +164,7 @@ void UploadCache::finish() {
 void UploadCache::remove(const std::string& name) const { unlink(path(name).c_str()); }
 
 void UploadCache::drop_from_page_cache(const std::string& name) const {
-  const OpenFile file(open(path(name).c_str(), O_RDONLY | O_CLOEXEC));
+  const Descriptor file(open(path(name).c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) refuse_io("open", path(name));
   errno = posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
   if (errno != 0) refuse_io("evict", path(name));

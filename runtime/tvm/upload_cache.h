@@ -6,7 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "open_file.h"
+#include "../bindings/refuse.h"
+#include "../src/base/file.h"
 
 namespace flashmem {
 
@@ -29,14 +30,14 @@ class UploadCache {
   void drop_from_page_cache(const std::string& name) const;
 
  private:
-  OpenFile lock_folder() const;
+  Descriptor lock_folder() const;
   void make_room(uint64_t size_bytes) const;
 
   std::string folder_;
   uint64_t capacity_bytes_;
-  std::vector<OpenFile> claimed_;
+  std::vector<Descriptor> claimed_;
 
-  OpenFile partial_;
+  Descriptor partial_;
   std::string partial_path_;
   std::string final_path_;
   uint64_t missing_bytes_ = 0;

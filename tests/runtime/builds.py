@@ -17,8 +17,9 @@ RUNTIME = sorted(SOURCE.rglob("*.cc"))
 HEADERS = [*ROOT.glob("runtime/include/*.h"), *SOURCE.rglob("*.h")]
 READER = [path for path in RUNTIME if path.parent.name in ("base", "package")]
 READER.append(SOURCE / "memory/allotment.cc")
-TOKENIZER = [ROOT / "runtime/text/error.h", *sorted(ROOT.glob("runtime/text/tokenizer*"))]
-TEMPLATE = [ROOT / "runtime/text/error.h", *sorted(ROOT.glob("runtime/text/template*"))]
+_TEXT_HEADERS = [ROOT / "runtime/text/error.h", ROOT / "runtime/text/utf8.h"]
+TOKENIZER = [*_TEXT_HEADERS, *sorted(ROOT.glob("runtime/text/tokenizer*"))]
+TEMPLATE = [*_TEXT_HEADERS, *sorted(ROOT.glob("runtime/text/template*"))]
 TEXT = sorted(ROOT.glob("runtime/text/*"))
 WRAPPED = [
     f"-Wl,--wrap={name}"

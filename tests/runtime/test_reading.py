@@ -141,7 +141,9 @@ def test_read_rate_limits_all_readers_together_and_saves_no_credit(chain, reader
 
 
 def test_paths_may_have_spaces_accents_and_bytes_that_are_not_text(tmp_path, tiny):
-    for name in ("mon modèle 模型.fmem", os.fsdecode(b"latin\xe9.fmem")):
+    # Latin-1, a surrogate, a long form of zero, and a number beyond Unicode.
+    odd = b"latin\xe9", b"\xed\xa0\x80", b"\xe0\x80\x80", b"\xf4\x90\x80\x80"
+    for name in ("mon modèle 模型.fmem", *(os.fsdecode(each + b".fmem") for each in odd)):
         with pytest.raises(Error, match=r"cannot open .*\.fmem: No such file"):
             load(tmp_path / name)
         with load(shutil.copy(tiny.path, tmp_path / name)) as model:

@@ -45,7 +45,6 @@ struct Package {
     return (min_tensors_.empty() ? tensors_ : min_tensors_).data() + first_tensor_[entry];
   }
 
-  std::string name;
   // Of the arena's view with this number. Its width is all that it has.
   Extent view_extent(uint32_t view) const {
     const auto format = static_cast<Format>(view + 1);
@@ -53,6 +52,7 @@ struct Package {
     return {format, static_cast<uint32_t>(texels), texels * texel_bytes};
   }
 
+  std::string name;
   Program program;
   Needs needs;
   uint64_t bookkeeping_bytes = 0;  // This object, and a Model made from it.

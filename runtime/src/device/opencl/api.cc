@@ -113,8 +113,7 @@ Api load_api() {
   if (without_platforms) return *without_platforms;
   fail(FLASHMEM_NO_DEVICE,
        "no OpenCL 1.2 library was found (%.1200s); install your GPU's OpenCL driver, or a CPU one "
-       "(on "
-       "Debian, pocl-opencl-icd), or name a library in FLASHMEM_OPENCL_LIBRARY. An Android app "
+       "(on Debian, pocl-opencl-icd), or name a library in FLASHMEM_OPENCL_LIBRARY. An Android app "
        "must list libOpenCL.so under uses-native-library",
        reasons.c_str());
 }

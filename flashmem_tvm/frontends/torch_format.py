@@ -109,7 +109,8 @@ def import_program(program: Any, given: Inputs) -> Graph:
     shapes = _with_exported_ranges(program, given.shapes)
     imported = import_onnx(proto, replace(given, shapes=shapes), weights=weights)
     renamed = dict(zip(own, names[0], strict=True))
-    inputs = tuple(renamed[name] for name in imported.input_names)
+    # The seed of random operators is no argument of the program's.
+    inputs = tuple(renamed.get(name, name) for name in imported.input_names)
     return replace(imported, input_names=inputs, output_names=names[1])
 
 

@@ -86,6 +86,17 @@ def test_a_tensor_that_is_returned_twice_has_both_names(tmp_path):
     assert_close(actual, {"last": x * 2, "hidden_0": x, "hidden_1": x * 2, "hidden_3": x})
 
 
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x + torch.rand_like(x)
+
+
+def test_module_that_draws_random_numbers_takes_a_seed(tmp_path):
+    x = floats(4096)
+    outputs = run_on_device(Noisy(), {"x": x, "flashmem_seed": 7}, tmp_path, example_inputs=x)
+    np.testing.assert_allclose(np.sort(outputs["output"] - x), np.linspace(0, 1, x.size), atol=0.04)
+
+
 class Resizing(nn.Module):
     def forward(self, x):
         resize = nn.functional.interpolate

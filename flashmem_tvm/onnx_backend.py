@@ -21,21 +21,22 @@ def specialise(
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """`model` with every input that decides a shape made a constant, and the remaining inputs.
 
-    ONNX lets axes, pads and sizes arrive at run time, whereas a package fixes them.
+    ONNX lets axes, pads and sizes arrive at run time, whereas a package fixes them. Any other
+    refusal is left to `compile`, whose options may remove its cause.
     """
     bound = onnx.ModelProto()
     bound.CopyFrom(model)
     remaining = {name: np.asarray(x) for name, x in inputs.items() if _is_tensor(x)}
     while True:
+        deciding: set[str] = set()
         try:
             load_model(bound, {name: array.shape for name, array in remaining.items()})
         except UnsupportedModel as refusal:
-            if not refusal.constant_inputs:
-                raise
-            for name in refusal.constant_inputs:
-                bound.graph.initializer.append(numpy_helper.from_array(remaining.pop(name), name))
-        else:
+            deciding = remaining.keys() & refusal.constant_inputs
+        if not deciding:
             return bound, remaining
+        for name in deciding:
+            bound.graph.initializer.append(numpy_helper.from_array(remaining.pop(name), name))
 
 
 def _is_tensor(value: Any) -> bool:

@@ -4,10 +4,11 @@ import random
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, parser
 
 from flashmem_tvm import onnx_backend
-from tests.frontends.harness import floats, ints
+from flashmem_tvm.frontends.refusals import UnsupportedModel
+from tests.frontends.harness import floats, ints, run_onnxruntime
 from tests.frontends.node_cases import Outcome, judge, load_cases, pinned_names
 from tests.frontends.operator_table import failures
 
@@ -58,3 +59,31 @@ def test_an_operand_that_decides_a_shape_may_change_between_runs():
     for axis in (0, 1):
         (y,) = onnx_backend.run_node(node, [x, ints(axis)])
         np.testing.assert_allclose(y, x.sum(axis), atol=1e-6)
+
+
+def test_a_loop_takes_its_bound_from_the_options():
+    model = parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        doubling (float[1] x) => (float[1] last, float[?, 1] y) <bool go = {1}> {
+            last, y = Loop("", go, x) <
+                body = step (int64 i, bool c, float[1] v) => (bool more, float[1] w, float[1] s) {
+                    top = Constant<value_float = 20.0>()
+                    w = Add(v, v)
+                    more = Less(w, top)
+                    s = Identity(w)
+                }
+            >
+        }""")
+    inputs = {"x": np.ones(1, np.float32)}
+    _, y = onnx_backend.prepare(model, max_extent=8).run(inputs)
+    np.testing.assert_array_equal(y, run_onnxruntime(model, inputs)["y"], strict=True)
+
+
+def test_a_shape_that_chance_decides_is_refused():
+    model = parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        tiling (float[4] x) => (float[?] y) {
+            drawn = RandomUniform<shape = [1], high = 3.0>()
+            repeats = Cast<to = 7>(drawn)
+            y = Tile(x, repeats)
+        }""")
+    with pytest.raises(UnsupportedModel, match="depends on input 'flashmem_seed'"):
+        onnx_backend.run_model(model, [floats(4)])

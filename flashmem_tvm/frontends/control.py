@@ -9,6 +9,7 @@ from tvm import relax
 from flashmem_tvm.frontends import shape_arithmetic
 from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.refusals import RefusedRegion, RunTimeOperand
+from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported, require_device_type
 from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.graph import (
@@ -23,7 +24,7 @@ from flashmem_tvm.ir.graph import (
     Region,
     Requirement,
 )
-from flashmem_tvm.ir.sizes import Extent, Variable
+from flashmem_tvm.ir.sizes import Extent, Size, Variable
 
 MAX_STEPS = (1 << 31) - 2
 # A loop of no more known steps is unrolled, so that they fuse.
@@ -209,6 +210,34 @@ def loop(
     types = [(results[at].shape, results[at].dtype) for at in kept]
     made = dict(zip(kept, b.emit_control(FORK, control, operands[len(held) :], types), strict=True))
     return [made.get(at) or Tensor.empty(x.shape, x.dtype) for at, x in enumerate(results)]
+
+
+def recurrence(
+    b: Builder,
+    count: Extent,
+    state: Sequence[Tensor],
+    advance: Callable[[Extent, Sequence[Tensor]], Sequence[Tensor]],
+    backward: bool,
+) -> Sequence[Tensor]:
+    """The last state, and then what each of `count` times shows, stacked in order of time.
+
+    `advance` takes a time and the state. It returns the next state, and then the tensor to show,
+    which is like the state's first.
+    """
+
+    def body(step: Extent, carried: Sequence[Tensor]) -> tuple[Extent, Sequence[Tensor]]:
+        return 1, advance(count - 1 - step if backward else step, carried)
+
+    if isinstance(count, Size) or count > MAX_SHORT_STEPS:
+        *state, history = loop(b, count, 1, state, body, stacks=True)
+        return [*state, b.slice(history, {0: Span.backwards(count)}) if backward else history]
+    if count == 0:
+        return [*state, Tensor.empty((0, *state[0].shape), "float32")]
+    shown = []
+    for step in range(count):
+        *state, last = body(step, state)[1]
+        shown.append(last)
+    return [*state, b.stack(shown[::-1] if backward else shown, 0)]
 
 
 def _carried(b: Builder, first: Tensor, number: int, changing: dict[_Place, Variable]) -> Tensor:

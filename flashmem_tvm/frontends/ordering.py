@@ -160,4 +160,4 @@ def where_true(b: Builder, flags: Tensor, count: Extent | None = None) -> Tensor
 
 
 def reversed_rows(b: Builder, x: Tensor) -> Tensor:
-    return b.slice(x, {1: Span(x.shape[1] - 1, x.shape[1], -1)})
+    return b.slice(x, {1: Span.backwards(x.shape[1])})

@@ -26,6 +26,10 @@ class Span:
         return Span(start, sizes.maximum((distance + abs(step) - 1) // abs(step), 0), step)
 
     @staticmethod
+    def backwards(count: Extent) -> "Span":
+        return Span(count - 1, count, -1)
+
+    @staticmethod
     def cut(size: Extent, start: Extent | None, stop: Extent | None, step: int = 1) -> "Span":
         """Like `range(size)[start:stop:step]`."""
         first, last = (0, size) if step > 0 else (-1, size - 1)

@@ -119,7 +119,7 @@ def _scan(node: Node) -> Sequence[Value]:
         results = control.loop(b, steps, 1, first, body, stacks=True)
         for i, x in enumerate(results[carried:]):
             if setting("scan_output_directions", i):
-                x = b.slice(x, {0: Span(steps - 1, steps, -1)})
+                x = b.slice(x, {0: Span.backwards(steps)})
             order = list(range(1, x.rank))
             order.insert(from_front(setting("scan_output_axes", i), x.rank), 0)
             results[carried + i] = b.transpose(x, order)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled over time, or as a loop where a run chooses the length."""
+"""RNN, GRU and LSTM, unrolled over time, or as a loop where the length is long or open."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,9 +10,8 @@ from flashmem_tvm.frontends import control
 from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.operators.movement import split
 from flashmem_tvm.frontends.operators.node import Node, converts
-from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported
-from flashmem_tvm.ir.sizes import Extent, Size, bounds
+from flashmem_tvm.ir.sizes import Extent, bounds
 
 op = relax.op
 _ACTIVATIONS = {"sigmoid": op.sigmoid, "tanh": op.tanh, "relu": op.nn.relu}
@@ -137,8 +136,7 @@ def _run(node: Node, x: Tensor, index: int, backward: bool, state: list[Tensor])
     fed = b.add(b.apply(op.matmul, x, feed), feed_bias)
     count = x.shape[0]
 
-    def advance(number: Extent, state: Sequence[Tensor]) -> tuple[Extent, list[Tensor]]:
-        step = count - 1 - number if backward else number
+    def advance(step: Extent, state: Sequence[Tensor]) -> list[Tensor]:
         following = _STEPS[node.op](b, cell, b.select(fed, 0, step), list(state))
         shown = following[0]
         if lengths is not None:
@@ -147,17 +145,9 @@ def _run(node: Node, x: Tensor, index: int, backward: bool, state: list[Tensor])
             following = [
                 b.apply(op.where, within, *pair) for pair in zip(following, state, strict=True)
             ]
-        return 1, [*following, shown]
+        return [*following, shown]
 
-    if isinstance(count, Size) or count > control.MAX_SHORT_STEPS:
-        *state, history = control.loop(b, count, 1, state, advance, stacks=True)
-        history = b.slice(history, {0: Span(count - 1, count, -1)}) if backward else history
-    else:
-        steps = []
-        for number in range(count):
-            *state, shown = advance(number, state)[1]
-            steps.append(shown)
-        history = b.stack(steps[:: -1 if backward else 1], 0)
+    *state, history = control.recurrence(b, count, state, advance, backward)
     # As in onnxruntime, a sequence with no steps ends in zeros, not in its initial state.
     if lengths is None and bounds(count)[0] == 0:
         lengths = Tensor.from_sizes(count)

@@ -17,7 +17,6 @@ from flashmem_tvm.frontends.tflite_format.variables import Handle
 from flashmem_tvm.frontends.tflite_format.walk import STEPS, Step, Value, Walk
 from flashmem_tvm.ir.sizes import Extent, NotFixed, Size
 
-_MAX_SHORT_STEPS = 16
 _MAX_COUNTED_STEPS = 1 << 24
 _NOT_OF_VALUES = ("SHAPE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 
@@ -96,7 +95,7 @@ def _if(walk: Walk, operator: OperatorRecord, operands: list[Value]) -> Sequence
 @_step("WHILE")
 def _while(walk: Walk, operator: OperatorRecord, operands: list[Value]) -> Sequence[Value]:
     loop = _Loop(walk, operator, operands)
-    if (most := loop.most_steps()) is None or most > _MAX_SHORT_STEPS:
+    if (most := loop.most_steps()) is None or most > control.MAX_SHORT_STEPS:
         with contextlib.suppress(Unsupported, NotFixed):
             return loop.rolled(most)
     for step in itertools.count(1):

@@ -7,14 +7,12 @@ from tvm import relax
 
 from flashmem_tvm.frontends import control
 from flashmem_tvm.frontends.builder import Builder
-from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Misfit, Tensor
 from flashmem_tvm.frontends.tflite_format.call import Call, translates
 from flashmem_tvm.frontends.tflite_format.quantisation import rounded
 from flashmem_tvm.ir.sizes import Extent, Size
 
 op = relax.op
-_MAX_UNROLLED_STEPS = 16
 _LAYER_NORM_EPSILON = 1e-8
 # From one step's share of each gate and the states, to the next states. The first is the result.
 _Cell = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
@@ -58,21 +56,12 @@ def _over_time(
     state = [_state(call, at, batch, width) for at, width in states.items()]
     fed = [b.fit(x, {1: state[0].shape[0]}) for x in fed]
 
-    def advance(number: Extent, state: Sequence[Tensor]) -> tuple[Extent, list[Tensor]]:
-        shares = [b.select(x, 0, count - 1 - number if backward else number) for x in fed]
+    def advance(step: Extent, state: Sequence[Tensor]) -> list[Tensor]:
+        shares = [b.select(x, 0, step) for x in fed]
         following = [_held(call, *pair) for pair in zip(states, cell(shares, state), strict=True)]
-        return 1, [*following, following[0]]
+        return [*following, following[0]]
 
-    if isinstance(count, Size) or count > _MAX_UNROLLED_STEPS:
-        *state, history = control.loop(b, count, 1, state, advance, stacks=True)
-        history = b.slice(history, {0: Span(count - 1, count, -1)}) if backward else history
-    else:
-        shown = []
-        for number in range(count):
-            *state, last = advance(number, state)[1]
-            shown.append(last)
-        empty = Tensor.empty((0, *state[0].shape), "float32")
-        history = b.stack(shown[:: -1 if backward else 1], 0) if shown else empty
+    *state, history = control.recurrence(b, count, state, advance, backward)
     for position, x in zip(states, state, strict=True):
         _keep(call, position, x)
     return history

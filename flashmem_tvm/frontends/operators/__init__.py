@@ -1,7 +1,5 @@
 """Converters from ONNX operators to Relax. The other front ends express theirs through these."""
 
-from collections.abc import Sequence
-
 from flashmem_tvm.frontends.operators import (  # noqa: F401 (importing registers the converters)
     columns,
     constants,
@@ -32,12 +30,6 @@ from flashmem_tvm.frontends.operators import (  # noqa: F401 (importing register
     slicing,
     spectra,
 )
-from flashmem_tvm.frontends.operators.node import CONVERTERS, Node, Value
-from flashmem_tvm.frontends.tensor import Tensor
+from flashmem_tvm.frontends.operators.node import CONVERTERS, convert
 
 __all__ = ["CONVERTERS", "convert"]
-
-
-def convert(node: Node) -> Sequence[Value]:
-    results = CONVERTERS[node.domain, node.op](node)
-    return [results] if isinstance(results, Tensor) else results

@@ -18,7 +18,7 @@ from flashmem_tvm.frontends.cache import Past, Text
 from flashmem_tvm.frontends.fused_attention import Form, Rotation
 from flashmem_tvm.frontends.operators.linear import transposed_matrices
 from flashmem_tvm.frontends.operators.movement import split
-from flashmem_tvm.frontends.operators.node import CONVERTERS, MICROSOFT, Node, converts
+from flashmem_tvm.frontends.operators.node import MICROSOFT, Node, convert, converts
 from flashmem_tvm.frontends.operators.onnxruntime_attention import by_head, by_token
 from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Misfit, Tensor, Unsupported
@@ -263,8 +263,7 @@ def _prepared(node: Node, form: Form, parts: list[Tensor], start: Extent | Tenso
 def _through(node: Node, domain: str, name: str, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
     """The first result of another operator."""
     other = replace(node, op=name, domain=domain, inputs=inputs, attrs=attrs, output_count=1)
-    result = CONVERTERS[domain, name](other)
-    first = result if isinstance(result, Tensor) else result[0]
+    first = convert(other)[0]
     assert isinstance(first, Tensor)
     return first
 

@@ -27,7 +27,7 @@ class Node:
     op: str
     inputs: Sequence[Value]
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    opset: int = 21
+    opset: int = _STANDARD_OPSET
     output_count: int = 1
     domain: str = ""
 
@@ -95,16 +95,21 @@ class Node:
     def as_standard(self, op: str, *inputs: Value, **attrs: Any) -> list[Tensor]:
         """The results of the standard's operator `op`, with those of our attributes that it has."""
         declared = onnx.defs.get_schema(op, _STANDARD_OPSET).attributes
-        defaults = {
-            name: onnx.helper.get_attribute_value(entry.default_value)
-            for name, entry in declared.items()
-            if entry.default_value.type
-        }
-        defaults = {k: v.decode() if isinstance(v, bytes) else v for k, v in defaults.items()}
         shared = {name: value for name, value in self.attrs.items() if name in declared}
-        node = Node(self.builder, op, inputs, defaults | shared | attrs, _STANDARD_OPSET)
-        results = CONVERTERS["", op](node)
-        return [results] if isinstance(results, Tensor) else cast(list[Tensor], results)
+        return cast(list[Tensor], convert(standard_node(self.builder, op, inputs, shared | attrs)))
+
+
+def standard_node(
+    builder: Builder, op: str, inputs: Sequence[Value], attrs: Mapping[str, Any], outputs: int = 1
+) -> Node:
+    """The standard's operator `op`, with its defaults for the attributes that are not given."""
+    defaults = {
+        name: onnx.helper.get_attribute_value(entry.default_value)
+        for name, entry in onnx.defs.get_schema(op, _STANDARD_OPSET).attributes.items()
+        if entry.default_value.type
+    }
+    defaults = {k: v.decode() if isinstance(v, bytes) else v for k, v in defaults.items()}
+    return Node(builder, op, inputs, {**defaults, **attrs}, output_count=outputs)
 
 
 Converter = Callable[[Node], Tensor | Sequence[Value]]
@@ -117,6 +122,11 @@ def converts(*ops: str, domain: str = "") -> Callable[[Converter], Converter]:
         return converter
 
     return register
+
+
+def convert(node: Node) -> Sequence[Value]:
+    results = CONVERTERS[node.domain, node.op](node)
+    return [results] if isinstance(results, Tensor) else results
 
 
 def from_front(axis: int, rank: int) -> int:

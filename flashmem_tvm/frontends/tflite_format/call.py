@@ -9,12 +9,11 @@ import onnx
 
 from flashmem_tvm.frontends.onnx_format.folding import fold
 from flashmem_tvm.frontends.operators import convert
-from flashmem_tvm.frontends.operators.node import Node
+from flashmem_tvm.frontends.operators.node import Node, standard_node
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 from flashmem_tvm.frontends.tflite_format.records import OperatorRecord
 from flashmem_tvm.frontends.tflite_format.variables import Variables
 
-_OPSET = 21
 _CLIPS: dict[int, tuple[Any, Any]] = {1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
 
 
@@ -60,12 +59,7 @@ class Call(Node):
         inputs = [Tensor.from_sizes(x) if isinstance(x, list) else x for x in operands]
         names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
         proto = onnx.helper.make_node(op, names, [f"y{i}" for i in range(count)], **attributes)
-        defaults = {
-            name: onnx.helper.get_attribute_value(entry.default_value)
-            for name, entry in onnx.defs.get_schema(op, _OPSET).attributes.items()
-            if entry.default_value.type not in (0, onnx.AttributeProto.STRING)
-        }
-        node = Node(self.builder, op, inputs, defaults | attributes, _OPSET, count)
+        node = standard_node(self.builder, op, inputs, attributes, count)
         return [x for x in fold(proto, node) or convert(node) if isinstance(x, Tensor)]
 
     def onnx(self, op: str, *operands: Any, **attributes: Any) -> Tensor:

@@ -122,9 +122,9 @@ class Emitter:
 
     def name_layer(self, name: str, value: object) -> None:
         """Notes the model's own name for a result, by which `flashmem check` reports it."""
-        is_result = isinstance(value, Tensor) and isinstance(value.var, relax.DataflowVar)
-        if isinstance(value, Tensor) and is_result and not self.is_in_region:
-            self.layers.setdefault(value.var, name)
+        var = value.var if isinstance(value, Tensor) else None
+        if isinstance(var, relax.DataflowVar) and not self.is_in_region:
+            self.layers.setdefault(var, name)
 
     def inputs_behind(self, tensor: Tensor) -> list[str]:
         """The model inputs on whose values `tensor` depends."""

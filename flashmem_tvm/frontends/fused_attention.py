@@ -4,7 +4,7 @@ Those kernels know no batch, so the texts of a batch are further heads of one te
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flashmem_tvm.frontends.builder import Builder
 from flashmem_tvm.frontends.cache import STORED_TYPES, Past
@@ -26,6 +26,11 @@ class Form:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+
+    @property
+    def widths(self) -> list[int]:
+        """Of one token's query, key and value."""
+        return [self.head_size * n for n in (self.heads, self.cache_heads, self.cache_heads)]
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ def attend_with_cache(
     state = b.add_state((cache.size_bytes // 4,), "uint32")
     b.update_state(state, state)
 
-    widths = [form.head_size * n for n in (form.heads, form.cache_heads, form.cache_heads)]
+    widths = form.widths
     offsets = {"q": 0, "k": widths[0], "v": widths[0] + widths[1]} if len(parts) == 1 else {}
     if offsets and batch != 1:
         spans = (range(at, at + n) for at, n in zip(offsets.values(), widths, strict=True))
@@ -84,10 +89,7 @@ def attend_with_cache(
     heads = declared.Heads(batch * form.heads, form.scale)
     if rotation is not None:
         operands |= {"cos": rotation.cos, "sin": rotation.sin}
-        pairs, is_interleaved = rotation.cos.shape[1], rotation.is_interleaved
-        heads = declared.Heads(
-            heads.query_heads, form.scale, pairs=pairs, is_interleaved=is_interleaved
-        )
+        heads = replace(heads, pairs=rotation.cos.shape[1], is_interleaved=rotation.is_interleaved)
 
     attention = declared.Attention(cache, heads.query_heads, form.window, form.soft_cap)
     shape = (count, batch, widths[0])

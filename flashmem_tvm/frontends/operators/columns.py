@@ -10,7 +10,7 @@ from flashmem_tvm.frontends.operators.convolution import explicit_windows
 from flashmem_tvm.frontends.operators.node import Node, converts
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 from flashmem_tvm.ir.size_vars import as_dimension
-from flashmem_tvm.ir.sizes import less, product
+from flashmem_tvm.ir.sizes import product
 
 
 @converts("Col2Im")
@@ -21,7 +21,7 @@ def _col2im(node: Node) -> Tensor:
         raise Unsupported("type bool is not supported")
     axes, (batch, rows, _) = explicit_windows(node, image, block), node[0].shape
     for axis in axes:
-        b.require(less(0, axis.count), f"the size {axis.size} is too small for its window")
+        axis.require_room(b)
     counts, channels = [axis.count for axis in axes], rows // math.prod(block)
     x = b.fit(node[0], {1: channels * math.prod(block), 2: product(counts)})
 

@@ -34,6 +34,9 @@ class Window:
     def count(self) -> Extent:
         return (self.before + self.size + self.after - self.span) // self.stride + 1
 
+    def require_room(self, b: Builder) -> None:
+        b.require(less(0, self.count), f"the size {self.size} is too small for its window")
+
     def padded_same(self, extra_after: bool = True) -> "Window":
         """Padded so that there is one result for every `stride` elements."""
         total = maximum((self.size - 1) // self.stride * self.stride + self.span - self.size, 0)
@@ -86,7 +89,7 @@ def slide(
     """`x` and its windows, with padding of a fixed width. Other padding is added to `x`."""
     for axis in axes:
         if isinstance(axis.size, Size):
-            b.require(less(0, axis.count), f"the size {axis.size} is too small for its window")
+            axis.require_room(b)
     if all(is_fixed((axis.before, axis.after)) for axis in axes):
         return x, list(axes)
     # Exactly what the windows cover, so that the result's size is the plain `count`.

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from flashmem_tvm.frontends.operators.node import Node, converts
-from flashmem_tvm.frontends.operators.resize_live import cubic_weights
+from flashmem_tvm.frontends.operators.resize_live import cubic_taps
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 
 
@@ -65,11 +65,7 @@ def _taps(place: Any, size: int, mode: str, padding: str, aligned: bool) -> list
     elif mode == "linear":
         taps = [(base, 1 - rest), (base + 1, rest)]
     else:
-        distances = (1 + rest, rest, 1 - rest, 2 - rest)
-        taps = [
-            (base + (i - 1), cubic_weights(distance, -0.75)[i in (0, 3)])
-            for i, distance in enumerate(distances)
-        ]
+        taps = [(base + at, weight) for at, weight in enumerate(cubic_taps(rest, -0.75), -1)]
     if padding == "zeros":
         taps = [
             (at, tirx.Select(tirx.all(at >= 0, at <= size - 1), w, _float(0))) for at, w in taps

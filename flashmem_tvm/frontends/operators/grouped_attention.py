@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from tvm import relax, tirx
 
 from flashmem_tvm.frontends import control, fused_attention
@@ -19,7 +18,7 @@ from flashmem_tvm.frontends.fused_attention import Form, Rotation
 from flashmem_tvm.frontends.operators.linear import transposed_matrices
 from flashmem_tvm.frontends.operators.movement import split
 from flashmem_tvm.frontends.operators.node import MICROSOFT, Node, convert, converts
-from flashmem_tvm.frontends.operators.onnxruntime_attention import by_head, by_token
+from flashmem_tvm.frontends.operators.onnxruntime_attention import HIDDEN, by_head, by_token
 from flashmem_tvm.frontends.spans import Span
 from flashmem_tvm.frontends.tensor import Misfit, Tensor, Unsupported
 from flashmem_tvm.ir import sizes
@@ -28,7 +27,6 @@ from flashmem_tvm.ir.size_vars import as_dimension
 from flashmem_tvm.ir.sizes import Extent, Size
 
 op = relax.op
-_LOWEST = float(np.finfo(np.float32).min)
 # GroupQueryAttention's operands, after the query, key and value.
 _PASTS, _LAST, _TOTAL, _TABLES, _POSITIONS, _BIAS, _SINK = (3, 4), 5, 6, (7, 8), 9, 10, 11
 _GAINS, _QUERY_LENGTHS = (14, 15), 16
@@ -93,12 +91,8 @@ def _fitted(
             or shape[3] not in (0, form.head_size)
         ):
             raise Misfit(f"its past must have {form.cache_heads} heads of size {form.head_size}")
-    widths = _widths(form) if len(parts) == 3 else [sum(_widths(form))]
+    widths = form.widths if len(parts) == 3 else [sum(form.widths)]
     return [b.fit(x, {0: batch, 1: count, 2: n}) for x, n in zip(parts, widths, strict=True)]
-
-
-def _widths(form: Form) -> list[int]:
-    return [form.head_size * n for n in (form.heads, form.cache_heads, form.cache_heads)]
 
 
 def _has_plain_scores(node: Node, form: Form) -> bool:
@@ -234,7 +228,7 @@ def _positions(b: Builder, start: Extent | Tensor, batch: Extent, count: Extent)
 def _prepared(node: Node, form: Form, parts: list[Tensor], start: Extent | Tensor) -> list[Tensor]:
     """The query, key and value apart, with the first two normalised and rotated."""
     b, (batch, count, _) = node.builder, parts[0].shape
-    *turning, value = parts if len(parts) == 3 else split(b, parts[0], 2, _widths(form))
+    *turning, value = parts if len(parts) == 3 else split(b, parts[0], 2, form.widths)
     for at, (x, name) in enumerate(zip(turning, "qk", strict=True)):
         if (gain := node.optional(_GAINS[at])) is not None:
             epsilon = node.attrs.get(
@@ -302,7 +296,7 @@ def _spelled_out(
     if form.window is not None:
         limits.append(b.apply(op.greater, keys, b.subtract(own, form.window)))
     for shown in limits:
-        scores = b.apply(op.where, shown, scores, _LOWEST)
+        scores = b.apply(op.where, shown, scores, HIDDEN)
     weights = b.reshape(_softmax(node, scores), (*grouped, length))
     result = b.apply(op.matmul, weights, value)
     return by_token(b, b.reshape(result, (batch, form.heads, count, form.head_size)))

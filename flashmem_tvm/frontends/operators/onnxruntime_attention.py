@@ -16,7 +16,8 @@ from flashmem_tvm.frontends.tensor import Misfit, Tensor, Unsupported
 from flashmem_tvm.ir.sizes import Extent
 
 op = relax.op
-_LOWEST = float(np.finfo(np.float32).min)
+# The score of a key that a query may not see.
+HIDDEN = float(np.finfo(np.float32).min)
 
 
 def by_head(b: Builder, x: Tensor, heads: int) -> Tensor:
@@ -47,7 +48,7 @@ def masked(node: Node, scores: Tensor, mask: Tensor | None, past: Extent = 0) ->
     # Where keys outnumber the past and the tokens, onnxruntime shows the last token all of them.
     seen = keys if total == past + tokens else b.apply(op.minimum, keys, past + tokens - 1)
     own = b.reshape(b.add(b.arange(tokens, "int32"), past), (tokens, 1))
-    return b.apply(op.where, b.apply(op.less_equal, seen, own), scores, _LOWEST)
+    return b.apply(op.where, b.apply(op.less_equal, seen, own), scores, HIDDEN)
 
 
 def _shown(b: Builder, mask: Tensor, batch: Extent, keys: Tensor) -> Tensor:

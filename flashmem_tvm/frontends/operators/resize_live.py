@@ -145,15 +145,18 @@ def _taps(
     if mode == "linear":
         return [(inside(base), 1 - rest), (inside(base + 1), rest)]
     places = [base + step for step in range(-1, 3)]
-    weights = [
-        cubic_weights(distance, node.attrs["cubic_coeff_a"])[at in (0, 3)]
-        for at, distance in enumerate((1 + rest, rest, 1 - rest, 2 - rest))
-    ]
+    weights = cubic_taps(rest, node.attrs["cubic_coeff_a"])
     if node.attrs.get("exclude_outside"):
         exist = (tirx.all(place >= 0, place < _float(axis.size)) for place in places)
         weights = [w * e.astype("float32") for w, e in zip(weights, exist, strict=True)]
         weights = [weight / functools.reduce(operator.add, weights) for weight in weights]
     return list(zip(map(inside, places), weights, strict=True))
+
+
+def cubic_taps(rest: Any, slope: float) -> list[Any]:
+    """The weights of four neighbours, at a place that lies `rest` beyond the second."""
+    distances = (1 + rest, rest, 1 - rest, 2 - rest)
+    return [cubic_weights(each, slope)[at in (0, 3)] for at, each in enumerate(distances)]
 
 
 def cubic_weights(distance: Any, slope: float) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from flashmem_tvm.frontends.operators.pooling import lowest
 from flashmem_tvm.frontends.tensor import Tensor, Unsupported
 from flashmem_tvm.frontends.tflite_format.call import Call, translates
 from flashmem_tvm.ir.size_vars import as_dimension
-from flashmem_tvm.ir.sizes import equal, is_fixed, less, maximum
+from flashmem_tvm.ir.sizes import equal, is_fixed, maximum
 
 nn = relax.op.nn
 _SAME = 0
@@ -143,7 +143,7 @@ def _pool(call: Call) -> Tensor:
 def _integer_average(b: Builder, x: Tensor, axes: Sequence[Window]) -> Tensor:
     """Exact, with a tie going away from the code 0."""
     for axis in axes:
-        b.require(less(0, axis.count), f"the size {axis.size} is too small for its window")
+        axis.require_room(b)
     widths = [(0, 0), *((axis.before, axis.after) for axis in axes), (0, 0)]
     padded = pad_with(b, b.cast(x, "int32"), widths, Tensor.from_array(0, "int32"))
     shape = (x.shape[0], *(axis.count for axis in axes), x.shape[3])

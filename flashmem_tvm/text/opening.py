@@ -6,6 +6,7 @@ from typing import Any
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.support.notices import notify
+from flashmem_tvm.support.wording import listed
 from flashmem_tvm.text import source
 from flashmem_tvm.text.source import TextSource
 from flashmem_tvm.text.tokenizer import components
@@ -56,13 +57,25 @@ def read_pair_text(folder: Path) -> tuple[TextSource, Guidance]:
 def _opening(settings: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
     """Where Whisper's language is not set, it is the likeliest of them all."""
     languages, tasks = settings.get("lang_to_id", {}), settings.get("task_to_id", {})
+    language, task = settings.get("language"), settings.get("task")
     forced = [token for _, token in sorted(settings.get("forced_decoder_ids", ()))]
-    if languages and not forced:
-        forced = [None, *([tasks[settings["task"]]] if "task" in settings else [])]
-    if (language := settings.get("language")) and languages:
-        forced[0] = languages.get(language) or languages[f"<|{language}|>"]
+    # As in transformers, a language or a task replaces the forced tokens.
+    if languages and (language or task or not forced):
+        forced = [_language_token(language, languages) if language else None]
+        if task or (language and tasks):
+            forced.append(tasks[task or "transcribe"])
     forced = forced or [settings[name] for name in ["forced_bos_token_id"] if name in settings]
     plain = settings.get("no_timestamps_token_id")
     forced += [plain] * (plain is not None and plain not in forced)
     tokens = (settings["decoder_start_token_id"], *forced)
     return tuple(tuple(languages.values()) if each is None else (int(each),) for each in tokens)
+
+
+def _language_token(language: str, languages: dict[str, int]) -> int:
+    by_code = {name.strip("<|>").lower(): token for name, token in languages.items()}
+    if (code := language.strip("<|>").lower()) not in by_code:
+        raise Error(
+            f"the model's language is {language!r}; in its generation_config.json, set it to one "
+            f"of these codes: {listed(by_code)}"
+        )
+    return by_code[code]

@@ -8,9 +8,9 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.support.notices import notify
 from flashmem_tvm.support.wording import listed
 from flashmem_tvm.text import source
+from flashmem_tvm.text.files import read_json, reading
 from flashmem_tvm.text.source import TextSource
 from flashmem_tvm.text.tokenizer import components
-from flashmem_tvm.text.tokenizer.folder import read_json, reading
 
 # Settings of transformers' that change its tokens, with the value at which they do not.
 _NOT_APPLIED = {"num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0, "bad_words_ids": None}

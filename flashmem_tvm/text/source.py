@@ -7,14 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from flashmem_tvm.support.notices import notify
+from flashmem_tvm.text.files import is_there, read_json, reading
 from flashmem_tvm.text.tokenizer.description import AddedToken, Tokenizer
-from flashmem_tvm.text.tokenizer.folder import (
-    check_text,
-    is_there,
-    read_folder,
-    read_json,
-    reading,
-)
+from flashmem_tvm.text.tokenizer.folder import check_text, read_folder
 from flashmem_tvm.text.tokenizer.metadata import PREFIX, read_metadata
 
 # Files often name only the end of a document. One of these that the template writes ends a reply.

@@ -13,7 +13,7 @@ from flashmem_tvm.frontends.pair.part import Part
 from flashmem_tvm.frontends.shapes import InputShapes
 from flashmem_tvm.ir.declared import CacheType
 from flashmem_tvm.support.notices import notify
-from flashmem_tvm.text.tokenizer.folder import read_json
+from flashmem_tvm.text.files import read_json
 
 __all__ = ["Entries", "find_pair", "import_pair", "is_pair"]
 

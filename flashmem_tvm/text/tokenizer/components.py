@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from tokenizers import Regex, normalizers
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.text.files import Json
 from flashmem_tvm.text.tokenizer import unicode
 from flashmem_tvm.text.tokenizer.description import (
     MOST_TOKENS,
@@ -26,8 +27,6 @@ from flashmem_tvm.text.tokenizer.description import (
     Tokenizer,
 )
 from flashmem_tvm.text.tokenizer.patterns import UnsupportedPatternError, parse
-
-Json = Mapping[str, Any]
 
 BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BEHAVIORS = {behavior.name.title().replace("_", ""): behavior for behavior in Behavior}

@@ -10,7 +10,7 @@ from flashmem_tvm.text.layout import DecoderLayout, Span
 from flashmem_tvm.text.opening import Guidance
 from flashmem_tvm.text.source import SamplingDefaults, TextSource
 from flashmem_tvm.text.template import compile_template
-from flashmem_tvm.text.tokenizer import compile_tokenizer
+from flashmem_tvm.text.tokenizer.table import encode_table
 
 # For each setting: its value where the model gives none, and its range.
 _SAMPLING = {
@@ -30,7 +30,7 @@ def attachments(
     if guidance is not None:
         tables["decoder"] += _encoder_part(guidance, layout)
     if source.tokenizer is not None:
-        tables["tokenizer"] = compile_tokenizer(source)
+        tables["tokenizer"] = encode_table(source.tokenizer)
         if (template := compile_template(source)) is not None:
             tables["template"] = template
     return tables, _reserved_bytes(tables, layout)

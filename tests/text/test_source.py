@@ -11,7 +11,7 @@ import tokenizers
 from flashmem_tvm.errors import Error
 from flashmem_tvm.support.notices import Notice
 from flashmem_tvm.text.source import SamplingDefaults, from_folder, from_gguf
-from flashmem_tvm.text.tokenizer import compile_tokenizer
+from flashmem_tvm.text.tokenizer.table import encode_table
 from tests.text.tokenizer.native import Native
 from tests.text.tokenizer.samples import MARK, SPECIAL, assert_same, made, texts
 
@@ -157,7 +157,8 @@ def test_a_gguf_file_that_does_not_say_how_to_split_gets_a_notice():
 def test_what_is_wrong_in_gguf_metadata_is_named(more, cause):
     fields = metadata(made("gpt2", added=False), "gpt2", pre="gpt-2")
     with pytest.raises(Error, match=cause):
-        compile_tokenizer(from_gguf(fields | {GGML + key: value for key, value in more.items()}))
+        source = from_gguf(fields | {GGML + key: value for key, value in more.items()})
+        encode_table(source.tokenizer)
 
 
 @pytest.mark.parametrize(("style", "settings"), [("llama2", {}), ("mistral", {"legacy": False})])

@@ -5,7 +5,7 @@ import functools
 from array import array
 from ctypes import byref, c_int64, c_size_t, c_void_p
 
-from flashmem_tvm.text.tokenizer import compile_tokenizer
+from flashmem_tvm.text.tokenizer.table import encode_table
 from tests.runtime.builds import build
 
 
@@ -37,7 +37,7 @@ def counted(code, values, width=1):
 class Native:
     def __init__(self, source):
         self.handle = c_void_p()
-        self.table = source if isinstance(source, bytes) else compile_tokenizer(source)
+        self.table = source if isinstance(source, bytes) else encode_table(source.tokenizer)
         call("open_table", self.table, c_size_t(len(self.table)), byref(self.handle))
 
     def __del__(self):

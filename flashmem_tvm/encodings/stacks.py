@@ -10,6 +10,7 @@ from flashmem_tvm.encodings.matrices import encode
 from flashmem_tvm.encodings.precision import Precision
 from flashmem_tvm.encodings.rows import pack_rows
 from flashmem_tvm.ir.encodings import BLOCK, ENCODINGS, Encoding, Matrix, Scaling, Source, Stack
+from flashmem_tvm.ir.expr import round_up
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.weights import Codes, Reader, Weight
 from flashmem_tvm.support.notices import notify
@@ -48,7 +49,9 @@ class StackEncoder:
 
     def encode(self, weight: Weight, move: Move, rows: int, columns: int) -> Stack:
         """Codes that are as narrow as the precision keep their values."""
-        members = _Members(weight.name, weight.shape[0], _quads(rows), _quads(columns))
+        members = _Members(
+            weight.name, weight.shape[0], round_up(rows, LANES), round_up(columns, LANES)
+        )
 
         def reading(part: Weight, reader: Reader) -> _Read:
             return lambda number: move(reader(part)[number])
@@ -135,7 +138,3 @@ def _padded(matrix: np.ndarray, wanted: np.ndarray, columns: int) -> np.ndarray:
     rows, exists = np.zeros((len(wanted), columns), matrix.dtype), wanted < len(matrix)
     rows[exists, : matrix.shape[1]] = matrix[wanted[exists]]
     return rows
-
-
-def _quads(size: int) -> int:
-    return size + -size % LANES

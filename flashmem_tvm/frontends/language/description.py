@@ -237,6 +237,10 @@ class Decoder:
         return self.embedding.rows
 
     @property
+    def blocks(self) -> list[Block]:
+        return [branch.block for layer in self.layers for branch in layer.branches]
+
+    @property
     def matrices(self) -> list[Source]:
         return list(dict.fromkeys(_sources(self)))
 

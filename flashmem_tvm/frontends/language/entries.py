@@ -29,7 +29,7 @@ def list_entries(decoder: Decoder, precision: Precision, choices: Choices) -> En
     stock, length = Stock(decoder, precision), choices.max_length
     width = padded(decoder.vocabulary)
     logits = Rows(stock.state("logits", width * FLOAT_BYTES), decoder.vocabulary, width)
-    blocks = [branch.block for layer in decoder.layers for branch in layer.branches]
+    blocks = decoder.blocks
     rotaries = [each.rotary for each in blocks if isinstance(each, Attention) and each.rotary]
     switch = max(
         (each.switch_length for each in rotaries if each.switch_length < length), default=0
@@ -63,12 +63,13 @@ def list_entries(decoder: Decoder, precision: Precision, choices: Choices) -> En
         Listing(name, (ids, *places), (), tuple(many.lookups), tuple(calls), ((fits, full),))
         for name, calls in (("prefill", many.calls), ("feed", many.calls[:-1]))
     )
-    logits_part, *others = stock.kept.values()
+    state = tuple(stock.kept.values())
+    rewindable = min((part.tokens for part in state[1:]), default=length)
     return Entries(
         (decode, prefill, feed, select),
-        (logits_part, *others),
+        state,
         min(CANDIDATES, decoder.vocabulary),
-        0 if any(map(is_recurrent, blocks)) else min((e.tokens for e in others), default=length),
+        0 if any(map(is_recurrent, blocks)) else rewindable,
         switch,
     )
 

@@ -15,7 +15,7 @@ from flashmem_tvm.frontends.model_file import read_head
 from flashmem_tvm.support.wording import last_line, listed
 
 MAGIC = b"GGUF"
-PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
+_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
 
 # Several times what the largest vocabularies take. They bound the work that a damaged count causes.
 _MOST_HEADER_BYTES = 128 << 20
@@ -50,7 +50,7 @@ def only_model(place: object, names: Iterable[str]) -> str | None:
         for name in sorted(names)
         if name.lower().endswith(".gguf")
         and not re.search("mmproj|imatrix", name, re.I)
-        and not ((part := PART.fullmatch(name)) and int(part["number"]) > 1)
+        and not ((part := _PART.fullmatch(name)) and int(part["number"]) > 1)
     ]
     if len(models) > 1:
         raise Error(
@@ -60,20 +60,24 @@ def only_model(place: object, names: Iterable[str]) -> str | None:
     return models[0] if models else None
 
 
+def part_names(name: str) -> list[str]:
+    """Those of all the parts that a file's name says it is one of, or else its own."""
+    if not (part := _PART.fullmatch(name)):
+        return [name]
+    stem, _, count, suffix = part.groups()
+    return [f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(int(count))] or [name]
+
+
 def _parts(path: Path, fields: dict[str, Any]) -> tuple[Path, ...]:
     count = fields.get("split.count", 1)
     if count in (0, 1):  # Merging parts leaves 0.
         return (path,)
-    name = PART.fullmatch(path.name)
-    if not name or int(name["count"]) != count:
+    parts = tuple(map(path.with_name, part_names(path.name)))
+    if len(parts) != count:
         raise Error(
             f"{path} is one of {count} parts, and its name does not lead to the others; name "
             "them as they came, like NAME-00001-of-00002.gguf"
         )
-    parts = tuple(
-        path.with_name(f"{name['stem']}-{number + 1:05}-of-{name['count']}{name['suffix']}")
-        for number in range(count)
-    )
     if missing := next((part for part in parts if not part.exists()), None):
         raise Error(f"{missing} is missing; download all {count} parts into one folder")
     return parts

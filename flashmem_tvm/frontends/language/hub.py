@@ -11,7 +11,7 @@ from huggingface_hub import errors
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.language import checkpoint, families
-from flashmem_tvm.frontends.language.gguf_file import PART, only_model
+from flashmem_tvm.frontends.language.gguf_file import only_model, part_names
 from flashmem_tvm.support.wording import last_line
 
 PREFIX = "hf:"
@@ -44,10 +44,7 @@ def download(name: str) -> Path:
                 f"{name} has neither a checkpoint in safetensors files nor a GGUF file; "
                 "choose a repository that has"
             )
-        part = PART.fullmatch(file)
-        numbers = range(1, int(part["count"]) + 1) if part else ()
-        parts = [PART.sub(rf"\g<stem>-{n:05}-of-\g<count>\g<suffix>", file) for n in numbers]
-        path = _fetch(repository, parts or [file]) / file
+        path = _fetch(repository, part_names(file)) / file
     if not path.exists():
         raise Error(f"hf:{repository} has no file {file}; check the name on the model's page")
     return path

@@ -10,6 +10,7 @@ from flashmem_tvm.encodings import Precision, encode
 from flashmem_tvm.errors import Error
 from flashmem_tvm.frontends.language.description import Decoder, Linear, Mixture
 from flashmem_tvm.ir.encodings import Encoding, Matrix, Source, Stack
+from flashmem_tvm.ir.expr import round_up
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.listing import Room, Vector
 
@@ -32,7 +33,7 @@ class Merged:
 
 
 def padded(width: int) -> int:
-    return width + -width % LANES
+    return round_up(width, LANES)
 
 
 class Stock:
@@ -41,8 +42,7 @@ class Stock:
     def __init__(self, decoder: Decoder, precision: Precision) -> None:
         self._precision = precision
         self._vocabularies = {decoder.embedding, decoder.head.matrix}
-        blocks = (branch.block for layer in decoder.layers for branch in layer.branches)
-        mixtures = [each for each in blocks if isinstance(each, Mixture)]
+        mixtures = [each for each in decoder.blocks if isinstance(each, Mixture)]
         # A router is small, and rounding it would change which experts are chosen.
         self._exact = {each.router.linear.matrix for each in mixtures}
         self._exact.update(each.shared_gate.matrix for each in mixtures if each.shared_gate)

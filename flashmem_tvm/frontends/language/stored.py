@@ -65,3 +65,8 @@ class Stored:
     tensors: Mapping[str, StoredTensor]  # A checkpoint's are without prefixes such as "model.".
     files: tuple[Path, ...]
     left_out: tuple[str, ...]  # The other parts, such as "vision".
+
+    @property
+    def place(self) -> Path:
+        """The file or the folder that holds the tensors."""
+        return self.path if self.is_gguf else self.path.parent

@@ -25,7 +25,6 @@ class Tensors:
     def __init__(self, stored: Stored, names: Mapping[str, str]) -> None:
         self._stored, self._names = stored, names
         self._left = dict.fromkeys(stored.tensors)
-        self._place = stored.path if stored.is_gguf else stored.path.parent
 
     def __len__(self) -> int:
         return len(self._stored.tensors)
@@ -85,8 +84,8 @@ class Tensors:
     def _find(self, name: str) -> StoredTensor:
         if not self.has(name):
             raise Error(
-                f"{self._place} lacks the tensor {self._key(name)}, which its settings call for; "
-                "download the whole model again"
+                f"{self._stored.place} lacks the tensor {self._key(name)}, which its settings "
+                "call for; download the whole model again"
             )
         return self._stored.tensors[self._key(name)]
 

@@ -48,8 +48,8 @@ def describe(family: Family, stored: Stored) -> Decoder:
         )
     if unknown := parts.tensors.untaken():
         raise Error(
-            f"{stored.path if stored.is_gguf else stored.path.parent} has tensors that its family "
-            f"({stored.kind}) and settings have no use for: {listed(unknown)}; choose a model "
-            "that is made for generating text, as it was published"
+            f"{stored.place} has tensors that its family ({stored.kind}) and settings have no use "
+            f"for: {listed(unknown)}; choose a model that is made for generating text, as it was "
+            "published"
         )
     return decoder

@@ -56,8 +56,8 @@ def run_decoder(net: Net, decoder: d.Decoder, ids: Port, is_long: Extent, logits
             x = y if scale == 1 else net.map(_Times(scale), y)
         if not any(has_state(later.block) for _, later in branches[number + 1 :]):
             x, *inputs = net.keep_last(x, *inputs)
-    ending = {"scale": decoder.logit_scale, "soft_cap": decoder.logit_cap}
-    net.linear(net.norm(x, decoder.norm), decoder.head, into=logits, residual=None, **ending)
+    x = net.norm(x, decoder.norm)
+    net.linear(x, decoder.head, into=logits, scale=decoder.logit_scale, soft_cap=decoder.logit_cap)
 
 
 def _before_output(

@@ -62,19 +62,19 @@ def _route(net: Net, logits: Rows, router: Router) -> _Routed:
 
 
 def _experts(net: Net, x: Rows, block: Mixture, routed: _Routed) -> Rows:
-    first, owner = block.experts[0], block
+    first = block.experts[0]
     activation = Activation(first.activation)
     if first.clamp or net.stock.encoding(first.gate.matrix) == net.stock.encoding(first.up.matrix):
         both = [(each.gate, each.up) for each in block.experts]
         ending: dict[str, Any] = {"activation": activation, "is_gated": True, "clamp": first.clamp}
-        y = _chosen(net, x, both, owner, routed, routed.used, **ending)
+        y = _chosen(net, x, both, block, routed, routed.used, **ending)
     else:
         # A launch comes between these and the last product, which so needs pages of its own.
         gates, ups = [(e.gate,) for e in block.experts], [(e.up,) for e in block.experts]
-        y = _chosen(net, x, gates, (owner, "first"), routed, routed.used, activation=activation)
-        other = _chosen(net, x, ups, (owner, "first"), routed, routed.used)
+        y = _chosen(net, x, gates, (block, "first"), routed, routed.used, activation=activation)
+        other = _chosen(net, x, ups, (block, "first"), routed, routed.used)
         y = net.map(multiplied, y, other, per_token=routed.used)
-    return _chosen(net, y, [(each.down,) for each in block.experts], owner, routed, 1, is_last=True)
+    return _chosen(net, y, [(each.down,) for each in block.experts], block, routed, 1, is_last=True)
 
 
 def _chosen(

@@ -171,10 +171,8 @@ class Entries:
         values |= self._token(b, ids, text.past, uses_cache=True)
         pasts: dict[str, Past] = {}
         for name, each in self.kept.items():
-            cache, length = (
-                state.caches[name],
-                text.past if each.length is None else lengths[each.length],
-            )
+            cache = state.caches[name]
+            length = text.past if each.length is None else lengths[each.length]
             values[name] = cache.view(_with_length(each, length))
             if each.is_own:
                 b.note_past(values[name], pasts.setdefault(name, Past(cache, text)))
@@ -219,10 +217,8 @@ def _require_grown(pasts: Mapping[str, Past], outputs: Mapping[str, Tensor]) -> 
 def _candidates(b: Builder, logits: Tensor) -> dict[str, Tensor]:
     kernel = SelectParts(logits.size, min(CANDIDATES, logits.size))
     words = sizes.of(Variable("seen_words", 0, ceil_div(logits.size, 32)))
-    sampling, seen = (
-        b.add_input("sampling", (2,), "float32"),
-        b.add_input("seen", (words,), "uint32"),
-    )
+    sampling = b.add_input("sampling", (2,), "float32")
+    seen = b.add_input("seen", (words,), "uint32")
     operands, live = {"x": logits, "sampling": sampling, "seen": seen}, {"seen_words": words}
     parts = b.launch(kernel, operands, "parts", (kernel.parts_bytes // 4,), live, dtype="uint32")
     operands, shape = {"parts": parts, "sampling": sampling}, (2 * kernel.count + 1,)

@@ -49,16 +49,11 @@ def _feed_forward(parts: Parts, layer: int) -> FeedForward | Mixture:
     size = settings.count("shared_intermediate_size", 0, least=0)
     settings.skip("intermediate_size", "feed_forward_length")
     if not parts.experts:
-        is_shared = parts.kind == _HYBRID
-        return (
-            _shared(parts, layer, size)
-            if is_shared
-            else parts.feed_forward(layer, parts.activation(), size)
-        )
-    shared, size = (
-        _shared(parts, layer, size) if size else None,
-        settings.count("intermediate_size"),
-    )
+        if parts.kind == _HYBRID:
+            return _shared(parts, layer, size)
+        return parts.feed_forward(layer, parts.activation(), size)
+    shared = _shared(parts, layer, size) if size else None
+    size = settings.count("intermediate_size")
     if parts.is_gguf:
         experts = mixtures.experts(parts, layer, size, parts.activation())
     else:

@@ -54,10 +54,8 @@ NAMES = {f"ffn_{n}_shexp": f"mlp.shared_expert.{n}_proj" for n in ("gate", "up",
 def mixture(parts: Parts, layer: int, normalises: bool) -> Mixture:
     settings = parts.settings
     settings.skip("intermediate_size", "feed_forward_length")
-    size, router = (
-        settings.count("moe_intermediate_size"),
-        mixtures.router(parts, layer, normalises),
-    )
+    size = settings.count("moe_intermediate_size")
+    router = mixtures.router(parts, layer, normalises)
     experts = mixtures.experts(parts, layer, size, parts.activation())
     if not (size := settings.count("shared_expert_intermediate_size", 0, least=0)):
         return Mixture(router, experts)

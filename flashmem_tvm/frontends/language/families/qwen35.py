@@ -81,10 +81,8 @@ def _delta_rule(parts: Parts, layer: int) -> DeltaRule:
     key_heads, heads = (settings.count(f"linear_num_{name}_heads") for name in ("key", "value"))
     if heads % key_heads:
         settings.refuse("linear_num_key_heads", f"it must divide the {heads} value heads")
-    key_size, length = (
-        settings.count("linear_key_head_dim"),
-        settings.count("linear_conv_kernel_dim"),
-    )
+    key_size = settings.count("linear_key_head_dim")
+    length = settings.count("linear_conv_kernel_dim")
     if parts.is_gguf:
         value_size = settings.count("ssm.inner_size") // heads
         settings.expect("ssm.inner_size", value_size * heads)

@@ -1,7 +1,6 @@
 """A language model's tokenizer and conversations, over the text library; see docs/chat.md."""
 
 import numbers
-import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,13 +9,14 @@ from typing import Any, Self, TypedDict, Unpack
 import numpy as np
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.runtime.host import Host, call, call_for_json, close_quietly
+from flashmem_tvm.runtime.host import Host, call, call_for_json, close_quietly, encode_path
 from flashmem_tvm.runtime.inputs import match_inputs
 from flashmem_tvm.runtime.records import ConversationStats
+from flashmem_tvm.support.atomic import FilePath
 
-FilePath = str | os.PathLike[str]
 Value = str | bool | int | float | None
 _INT64 = 1 << 63
+_STATE_FILE = "a file, such as chat.state"
 
 
 class Settings(TypedDict, total=False):
@@ -118,11 +118,11 @@ class Conversation:
         call(self._module["rewind"], _integer("the length to rewind to", length, 0))
 
     def save(self, path: FilePath) -> None:
-        call(self._module["save"], _path(path))
+        call(self._module["save"], encode_path(path, _STATE_FILE))
 
     def restore(self, path: FilePath) -> None:
         """Replaces the conversation, with its system prompt and values."""
-        call(self._module["restore"], _path(path))
+        call(self._module["restore"], encode_path(path, _STATE_FILE))
 
     def close(self) -> None:
         call(self._module["close"])
@@ -229,9 +229,3 @@ def _c_string(what: str, text: str) -> bytes:
     if b"\0" in (encoded := _utf8(what, text)):
         raise Error(f"{what} holds a zero character; remove it")
     return encoded
-
-
-def _path(path: FilePath) -> bytes:
-    if not isinstance(path, str | bytes | os.PathLike) or b"\0" in os.fsencode(path):
-        raise Error(f"{path!r} is not a path; give the path of a file, such as chat.state")
-    return os.fsencode(path)

@@ -1,19 +1,19 @@
 """An engine: one device and one budget, shared by any number of models."""
 
 import numbers
-import os
 from collections.abc import Iterable
 from typing import Any, Self
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime.futures import Submissions
-from flashmem_tvm.runtime.host import Host, call, call_for_json, local_host
+from flashmem_tvm.runtime.host import Host, call, call_for_json, encode_path, local_host
 from flashmem_tvm.runtime.model import Model
 from flashmem_tvm.runtime.records import APIS, Device, EngineStats, PackageInfo
+from flashmem_tvm.support.atomic import FilePath
 from flashmem_tvm.support.units import parse_rate, parse_size
 
-PackagePath = str | os.PathLike[str]
 Size = str | float | None
+_PACKAGE = "a .fmem package"
 
 # The values of flashmem_device_type, flashmem_read_mode and flashmem_upload_route.
 _DEVICE_TYPES = {"gpu": 1, "cpu": 2}
@@ -81,7 +81,7 @@ class Engine:
         return EngineStats.from_json(call_for_json(self._module["stats"]))
 
     def load(
-        self, path: PackagePath, *, read_mode: str = "auto", offset: int = 0, length: int = 0
+        self, path: FilePath, *, read_mode: str = "auto", offset: int = 0, length: int = 0
     ) -> Model:
         """Loads the package that starts `offset` bytes into a file.
 
@@ -89,7 +89,7 @@ class Engine:
         and "direct" always go through it, or around it.
         """
         mode = _choice("a read mode", read_mode, _READ_MODES)
-        module = call(self._module["load"], _encode(path), offset, length, mode)
+        module = call(self._module["load"], encode_path(path, _PACKAGE), offset, length, mode)
         self.device = self._device()  # The load may have changed the API.
         return Model(self._host, module, self.device, self._submissions)
 
@@ -117,7 +117,7 @@ class Engine:
 
 
 def load(
-    path: PackagePath,
+    path: FilePath,
     budget: Size = None,
     device: str | int | None = None,
     read_rate: Size = None,
@@ -139,7 +139,7 @@ def load(
     return model
 
 
-def api_for(path: PackagePath, asked: str) -> str:
+def api_for(path: FilePath, asked: str) -> str:
     """Spares an engine opening an API that the package lacks, which can take a second."""
     return apis[0] if asked == "auto" and len(apis := inspect(path).apis) == 1 else asked
 
@@ -151,16 +151,12 @@ def devices(host: Host | None = None, api: str = "opencl") -> list[Device]:
     return [Device.from_json(fields) for fields in listing]
 
 
-def inspect(path: PackagePath, *, offset: int = 0, length: int = 0) -> PackageInfo:
+def inspect(path: FilePath, *, offset: int = 0, length: int = 0) -> PackageInfo:
     """Verifies a package's program and says what it holds and needs. Needs no device."""
-    fields = call_for_json(local_host().module["inspect"], _encode(path), offset, length)
+    fields = call_for_json(
+        local_host().module["inspect"], encode_path(path, _PACKAGE), offset, length
+    )
     return PackageInfo.from_json(fields)
-
-
-def _encode(path: PackagePath) -> bytes:
-    if not isinstance(path, str | bytes | os.PathLike) or b"\0" in os.fsencode(path):
-        raise Error(f"{path!r} is not a path; give the path of a .fmem package")
-    return os.fsencode(path)
 
 
 def budget_in_bytes(budget: Size) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flashmem_tvm.errors import Error
+from flashmem_tvm.support.atomic import FilePath
 from flashmem_tvm.support.late_torch import import_tvm_ffi
 
 tvm_ffi = import_tvm_ffi()
@@ -65,6 +67,13 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 def call_for_json(function: Callable[..., Any], *arguments: Any) -> Any:
     text = call(function, *arguments)
     return None if text is None else json.loads(bytes(text).decode(errors="replace"))
+
+
+def encode_path(path: FilePath, wanted: str) -> bytes:
+    """As the runtime takes it. `wanted` says what it should be the path of."""
+    if not isinstance(path, str | bytes | os.PathLike) or b"\0" in os.fsencode(path):
+        raise Error(f"{path!r} is not a path; give the path of {wanted}")
+    return os.fsencode(path)
 
 
 def close_quietly(close: Callable[[], None]) -> None:

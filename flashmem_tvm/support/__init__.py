@@ -1,1 +1,1 @@
-"""What every stage needs and none owns: errors, units, atomic writes, progress."""
+"""What every stage needs and none owns: atomic writes, units, progress and notices."""

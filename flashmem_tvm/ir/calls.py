@@ -7,6 +7,9 @@ from flashmem_tvm.ir.graph import CHOOSE, FORK, LAUNCH, READ_BACK
 from flashmem_tvm.ir.size_vars import as_dimensions, read_size, sizes_in
 from flashmem_tvm.ir.sizes import NotFixed, Shape
 
+# The operators that give the same elements, in the same order, another shape.
+RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
+
 
 def live_shape(expr: ir.Expr) -> Shape:
     try:

@@ -9,6 +9,7 @@ from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.choices import Chosen
 from flashmem_tvm.ir.declared import Declared, VectorProduct
 from flashmem_tvm.ir.encodings import Matrix, Stack
+from flashmem_tvm.ir.expr import round_up
 from flashmem_tvm.ir.listing import Call, Listing, Port, Room, Rows, Vector
 from flashmem_tvm.ir.sizes import Extent, Variable
 from flashmem_tvm.lowering import choices
@@ -61,7 +62,7 @@ def place_state(rooms: Sequence[Room]) -> tuple[dict[Room, Place], tuple[int, ..
         if parts[-1] and parts[-1] + room.size_bytes > _ASSURED_BYTES:
             parts.append(0)
         places[room] = Place(ArgumentKind.STATE, parts[-1], len(parts) - 1)
-        parts[-1] += room.size_bytes + -room.size_bytes % ALIGNMENT_BYTES
+        parts[-1] += round_up(room.size_bytes, ALIGNMENT_BYTES)
     return places, tuple(parts)
 
 

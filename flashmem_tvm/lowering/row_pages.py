@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flashmem_tvm.ir.encodings import TEXEL_BYTES, Matrix, Stack
-from flashmem_tvm.ir.expr import ceil_div
+from flashmem_tvm.ir.expr import ceil_div, round_up
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.listing import Listing, Vector
 from flashmem_tvm.ir.operands import Storage
@@ -55,11 +55,11 @@ class RowPage:
 
     @property
     def used_bytes(self) -> int:
-        return _rounded(self.tiles[-1].offset_bytes + self.tiles[-1].size_bytes, TEXEL_BYTES)
+        return round_up(self.tiles[-1].offset_bytes + self.tiles[-1].size_bytes, TEXEL_BYTES)
 
     @property
     def size_bytes(self) -> int:
-        return _rounded(self.used_bytes, TEXEL_BYTES if self.holds_vectors else _IMAGE_ROW_BYTES)
+        return round_up(self.used_bytes, TEXEL_BYTES if self.holds_vectors else _IMAGE_ROW_BYTES)
 
     @property
     def weight_bytes(self) -> int:
@@ -150,14 +150,10 @@ def _tile_rows(matrix: Matrix | Stack, page_bytes: int) -> int:
         return matrix.rows
     unit = _GROUP_ROWS if fitting >= 4 * _GROUP_ROWS else LANES
     tiles = ceil_div(matrix.rows, max(fitting // unit, 1) * unit)
-    return _rounded(ceil_div(matrix.rows, tiles), unit)
+    return round_up(ceil_div(matrix.rows, tiles), unit)
 
 
 def _default_page_bytes(weights: Iterable[Weight]) -> int:
     """The last matrix is the vocabulary, which is cut to suit the others."""
     *sizes, last = (each.rows * each.row_bytes for each in weights if isinstance(each, Matrix))
     return min(max(_LEAST_PAGE_BYTES, *sizes, last // _VOCABULARY_TILES), _MOST_PAGE_BYTES)
-
-
-def _rounded(size: int, unit: int) -> int:
-    return size + -size % unit

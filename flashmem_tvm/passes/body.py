@@ -9,7 +9,7 @@ from tvm import ir, relax
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.calls import control_operands, is_control, operator_of, with_plain_sizes
-from flashmem_tvm.ir.expr import nodes_in
+from flashmem_tvm.ir.expr import nodes_in, shape_of
 from flashmem_tvm.ir.graph import GUARDS, LAYERS, STATES
 from flashmem_tvm.ir.kernel import Kernel, read_kernel, write_kernel
 from flashmem_tvm.ir.weights import Weight
@@ -156,7 +156,7 @@ class Body:
         previous: ir.Expr | None = None,
     ) -> ir.Var:
         output = self._kernels[function].output
-        result = relax.TensorType([int(size) for size in output.shape], str(output.dtype))
+        result = relax.TensorType(shape_of(output), str(output.dtype))
         arguments = [*inputs, *(tvm.tirx.IntImm("int32", number) for number in tile)]
         if previous is None:
             return self.emit(relax.call_tir(function, arguments, result))

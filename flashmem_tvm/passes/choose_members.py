@@ -11,7 +11,7 @@ from tvm import ir, relax
 from flashmem_tvm.encodings.precision import Precision
 from flashmem_tvm.encodings.stacks import StackEncoder
 from flashmem_tvm.ir import declared
-from flashmem_tvm.ir.calls import live_shape, operator_of, tensor_dtype, tensor_type
+from flashmem_tvm.ir.calls import RESHAPES, live_shape, operator_of, tensor_dtype, tensor_type
 from flashmem_tvm.ir.choices import MOST_LANES, Chosen
 from flashmem_tvm.ir.encodings import Stack
 from flashmem_tvm.ir.expr import ceil_div
@@ -25,7 +25,6 @@ from flashmem_tvm.passes.body import Body, Weights
 from flashmem_tvm.passes.picks import Factor, Picks, of_kind, reordered, reshaped, sizes_of
 
 op = relax.op
-_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 # A smaller member is not worth a read of its own, nor the wait for the indices.
 _LEAST_MEMBER_ELEMENTS = 4096
 # Up to this many products, each reads its member by itself.
@@ -113,7 +112,7 @@ class _Chooser:
             return picks.permuted(self._body, list(map(int, order)))
         if operator == "astype":
             return picks if tensor_dtype(value) == "float32" else None
-        return picks.reshaped(live_shape(value)) if operator in _RESHAPES else None
+        return picks.reshaped(live_shape(value)) if operator in RESHAPES else None
 
     def _matmul(self, left: ir.Expr, right: ir.Expr) -> ir.Expr | None:
         """Its elements in their order, if an operand is a matrix of each chosen member."""

@@ -15,7 +15,7 @@ from tvm import ir, tirx
 from flashmem_tvm.encodings.losses import KEPT_FOR_VOCABULARY, note_wider, survives_half
 from flashmem_tvm.encodings.precision import Precision
 from flashmem_tvm.errors import Error
-from flashmem_tvm.ir.calls import tensor_dtype
+from flashmem_tvm.ir.calls import tensor_dtype, tensor_shape
 from flashmem_tvm.ir.expr import (
     Axis,
     ceil_div,
@@ -286,7 +286,7 @@ def _tile_operand(cut: _Cut, position: int, count: int) -> tuple[list[ir.Var], O
     """A tile's buffers. The first goes at `position`, and the rest follow `count` inputs."""
     parameters = next(iter(cut.tiles.values()))
     buffers = [
-        new_buffer(name, [int(size) for size in each.ty.shape.values], tensor_dtype(each))
+        new_buffer(name, tensor_shape(each), tensor_dtype(each))
         for name, each in zip(("w", "scale", "zero"), parameters, strict=False)
     ]
     codes, storage = None, cut.storage

@@ -8,7 +8,7 @@ import tvm
 from tvm import ir, relax
 
 from flashmem_tvm.ir.arithmetic import HALF_TYPES
-from flashmem_tvm.ir.calls import is_control, operator_of, tensor_dtype, tensor_shape
+from flashmem_tvm.ir.calls import RESHAPES, is_control, operator_of, tensor_dtype, tensor_shape
 from flashmem_tvm.ir.graph import Graph
 from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.sizes import bound_shape
@@ -21,7 +21,6 @@ _MAX_GROWN_ELEMENTS = 1 << 16
 # A result this small is computed at once and held. Otherwise a recurrence, in which each step reads
 # the one before it twice, would compute its first step exponentially often.
 _MAX_HELD_ELEMENTS = 1 << 14
-_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -122,7 +121,7 @@ def _movement(
 ) -> Callable[[np.ndarray], np.ndarray] | None:
     """The numpy form of an operator that only moves elements, so that views stay views."""
     operator = operator_of(call)
-    if operator in _RESHAPES or (operator == "astype" and tensor_dtype(call) == sources[0].dtype):
+    if operator in RESHAPES or (operator == "astype" and tensor_dtype(call) == sources[0].dtype):
         return lambda array: array.reshape(shape)
     if operator == "permute_dims":
         axes = None if call.attrs.axes is None else [int(axis) for axis in call.attrs.axes]

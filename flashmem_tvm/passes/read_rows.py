@@ -11,7 +11,14 @@ from tvm import ir, relax, te, tirx
 
 from flashmem_tvm.encodings.losses import KEPT_FOR_VOCABULARY, note_wider
 from flashmem_tvm.encodings.precision import Precision
-from flashmem_tvm.ir.calls import live_shape, operator_of, tensor_dtype, tensor_shape, tensor_type
+from flashmem_tvm.ir.calls import (
+    RESHAPES,
+    live_shape,
+    operator_of,
+    tensor_dtype,
+    tensor_shape,
+    tensor_type,
+)
 from flashmem_tvm.ir.expr import ceil_div
 from flashmem_tvm.ir.graph import GIVEN, GUARDS
 from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions
@@ -26,7 +33,6 @@ READ_ROWS = "flashmem.read_rows"
 VOCABULARIES = "flashmem.vocabularies"
 _MIN_TABLE_ELEMENTS = 4096
 _ROWS_PER_BLOCK = 1024
-_INDEX_VIEWS = ("reshape", "expand_dims", "squeeze", "flatten")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,7 +72,7 @@ def ReadRows(weights: Weights, precision: Precision) -> tvm.transform.Pass:
                 guards |= _guard(body, value)
             body.keep(variable, value)
             widens = operator == "astype" and tensor_dtype(value) == "int64"
-            if (widens or operator in _INDEX_VIEWS) and value.args[0] in origins:
+            if (widens or operator in RESHAPES) and value.args[0] in origins:
                 origins[body.current(variable)] = origins[value.args[0]]
         body.attributes[GUARDS] = [*body.attributes.get(GUARDS, ()), *guards.values()]
         return body.finish([*body.outputs(), *guards])

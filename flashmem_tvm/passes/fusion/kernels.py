@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from flashmem_tvm.ir.calls import packed_name
+from flashmem_tvm.ir.calls import packed_name, tensor_dtype, tensor_shape
 from flashmem_tvm.ir.expr import (
     Axis,
     Simplifier,
@@ -311,8 +311,7 @@ class KernelBuilder:
         def flat_load(at: ir.TensorLoad) -> ir.Expr:
             operand = self.operand(at.source)
             if operand not in inputs:
-                shape = [int(size) for size in operand.ty.shape.values]
-                inputs[operand] = new_buffer("x", shape, str(operand.ty.dtype))
+                inputs[operand] = new_buffer("x", tensor_shape(operand), tensor_dtype(operand))
             if len(inputs[operand].shape) > 1:
                 return load(inputs[operand], at.indices)
             return load(inputs[operand], [offset_of(at.indices, self._layout(at.source).strides)])

@@ -5,7 +5,6 @@ which operators spelled them. Scales, masks, biases and caps are then just parts
 heads, windows and transposes just parts of the indices.
 """
 
-import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -33,7 +32,7 @@ from flashmem_tvm.ir.expr import (
 from flashmem_tvm.ir.stage import Reducer
 from flashmem_tvm.passes.fusion.contraction import Attention, Contraction, find_contraction
 from flashmem_tvm.passes.fusion.costs import MAX_COST, cost_of
-from flashmem_tvm.passes.fusion.graph import Node, StageGraph
+from flashmem_tvm.passes.fusion.graph import Node, StageGraph, downstream
 
 _MAX_STAGES = 64  # between the contractions
 _MAX_MASK_STAGES = 256
@@ -88,7 +87,7 @@ def _contraction(graph: StageGraph, node: Node) -> Contraction | None:
 
 def _path_from(graph: StageGraph, first: Node) -> _Path:
     _expect(_contraction(graph, first))
-    waiting: list[tuple[int, Node]] = []
+    later, is_only_end = downstream(first), False
     costs: dict[ir.Var, int] = {}
     node, between, statistics = first, set[Node](), []
     while node is first or not _contraction(graph, node):
@@ -99,12 +98,9 @@ def _path_from(graph: StageGraph, first: Node) -> _Path:
             _expect(costs[node.stage.output] <= 2 * MAX_COST)
         elif node is not first:
             statistics.append(node)
-        for consumer in node.consumers:
-            if (consumer.position, consumer) not in waiting:
-                heapq.heappush(waiting, (consumer.position, consumer))
-        _, node = heapq.heappop(waiting)
+        node, is_only_end = next(later)
     reducers = [each.stage.reducer for each in statistics]
-    _expect(not waiting and reducers == [Reducer.MAX, Reducer.SUM])
+    _expect(is_only_end and reducers == [Reducer.MAX, Reducer.SUM])
     return _Path(first, frozenset(between), statistics[0], statistics[1], node)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tvm import ir, relax, tirx
@@ -38,6 +38,15 @@ class Node:
     consumers: list["Node"] = field(default_factory=list)
     # If set, the node computes this in place of its stage's value, and `loads` are this one's.
     attention: Attention | None = None
+
+
+def downstream(first: Node) -> Iterator[tuple[Node, bool]]:
+    """Each node that depends on `first`, in order, and whether every path so far ends there."""
+    waiting = set(first.consumers)
+    while waiting:
+        waiting.remove(node := min(waiting, key=lambda each: each.position))
+        yield node, not waiting
+        waiting.update(node.consumers)
 
 
 @dataclass(frozen=True)

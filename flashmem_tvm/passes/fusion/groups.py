@@ -4,7 +4,6 @@ Each reduction takes as many of the stages after it as it can. Every other stage
 the kernels that read it, unless that would repeat real work.
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -25,7 +24,7 @@ from flashmem_tvm.ir.expr import (
 from flashmem_tvm.ir.sizes import Extent, Shape, bound
 from flashmem_tvm.passes.fusion.contraction import Attention, Contraction, find_contraction
 from flashmem_tvm.passes.fusion.costs import CHEAP_OPERATIONS, MAX_COST, cost_of, operations_of
-from flashmem_tvm.passes.fusion.graph import Node, StageGraph
+from flashmem_tvm.passes.fusion.graph import Node, StageGraph, downstream
 
 # Views cost nothing, but each is a level of recursion while it is inlined.
 _MAX_DEPTH = 24
@@ -99,15 +98,12 @@ def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
     )
     steps = {first: row_major_strides([axis.size for axis in first.stage.axes])}
     best, node, costs = Group(first, dict(steps), contraction), first, {first.stage.output: 1}
-    waiting: list[tuple[int, Node]] = []
+    later = downstream(first)
     depths: dict[ir.Var, int] = {}
     copies: dict[ir.Var, list[int]] = {}
     read = {at.source for at in first.loads}
     while node.stage.output not in graph.exposed:
-        for consumer in node.consumers:
-            if (consumer.position, consumer) not in waiting:
-                heapq.heappush(waiting, (consumer.position, consumer))
-        _, node = heapq.heappop(waiting)
+        node, is_only_end = next(later)
         stage = node.stage
         if node in owners or volume(stage.axes) > max_volume or cost_of(node, costs) > MAX_COST:
             break
@@ -130,7 +126,7 @@ def _grow(graph: StageGraph, first: Node, owners: dict[Node, Group]) -> Group:
         # A view is free for its readers, and a contraction may keep partial sums in its result.
         is_view = isinstance(stage.value, ir.TensorLoad) and stage.output not in graph.exposed
         holds_sums = not contraction or str(stage.output.dtype) == "float32"
-        if not waiting and holds_sums and (stage.reducer or not is_view):
+        if is_only_end and holds_sums and (stage.reducer or not is_view):
             best = Group(node, dict(steps), contraction)
     return best
 

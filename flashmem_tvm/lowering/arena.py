@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flashmem_tvm.errors import Error
+
 ALIGNMENT_BYTES = 128
+_MOST_BYTES = (1 << 31) - 1  # that kernels can address in one buffer
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,11 @@ def place_tensors(tensors: Sequence[Lifetime]) -> tuple[list[int], int]:
             offset = max(offset, offsets[rival] + sizes[rival])
         offsets[at] = offset
     return offsets.tolist(), int((offsets + sizes).max())
+
+
+def check_addressable(size_bytes: int, what_needs: str, remedy: str) -> None:
+    if size_bytes > _MOST_BYTES:
+        raise Error(
+            f"{what_needs} {size_bytes >> 20} MiB at once and at most {_MOST_BYTES >> 20} MiB "
+            f"can be addressed; {remedy}"
+        )

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 from tvm import ir
 
-from flashmem_tvm.errors import Error
 from flashmem_tvm.ir.bands import in_launch
 from flashmem_tvm.ir.declared import Declared
 from flashmem_tvm.ir.size_vars import read_size
 from flashmem_tvm.ir.sizes import Extent, Shape, bound_shape, is_fixed
-from flashmem_tvm.lowering.arena import Lifetime, place_tensors
+from flashmem_tvm.lowering.arena import Lifetime, check_addressable, place_tensors
 from flashmem_tvm.lowering.choices import chosen_launch_of
 from flashmem_tvm.lowering.convention import Place, launch_of
 from flashmem_tvm.lowering.flow import Call, DeclaredCall, Flow, InPage, ReadBack, Storage
@@ -21,8 +20,6 @@ from flashmem_tvm.package.provenance import Layer, PeakTensor
 from flashmem_tvm.passes.body import KernelCall
 from flashmem_tvm.schedules import Scheduled
 from flashmem_tvm.schedules.declared import Written
-
-_MAX_ARENA_BYTES = (1 << 31) - 1
 
 Named = tuple[tuple[str, Shape], ...]
 
@@ -62,11 +59,8 @@ def place_entry(
     lifetimes = [Lifetime(each.size_bytes, each.first, each.last) for each in flow.storages]
     places, arena_bytes = place_tensors(lifetimes)
     state_places, state_bytes = place_tensors([Lifetime(t.size_bytes, 0, 0) for t in flow.states])
-    if max(arena_bytes, state_bytes) > _MAX_ARENA_BYTES:
-        raise Error(
-            f"the model's activations or state need {max(arena_bytes, state_bytes) >> 20} MiB at "
-            f"once and at most {_MAX_ARENA_BYTES >> 20} MiB can be addressed; use smaller shapes"
-        )
+    largest_bytes = max(arena_bytes, state_bytes)
+    check_addressable(largest_bytes, "the model's activations or state need", "use smaller shapes")
     offsets = dict(zip(flow.storages, places, strict=True))
     state_offsets = dict(zip(flow.states, state_places, strict=True))
 

@@ -2,18 +2,14 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import ir
 
 from flashmem_tvm.ir import graph as controls
 from flashmem_tvm.ir import sizes
-from flashmem_tvm.ir.calls import (
-    control_operands,
-    is_control,
-    packed_name,
-)
+from flashmem_tvm.ir.calls import control_operands, is_control, packed_name
 from flashmem_tvm.ir.choices import Tally, tally_bytes
 from flashmem_tvm.ir.declared import Declared
 from flashmem_tvm.ir.graph import CHOOSE, GUARDS, Graph, Region, Requirement
@@ -86,14 +82,6 @@ class ReadBack:
     count: int = 1
 
 
-@dataclass
-class _Scope:
-    """What the variables of one function stand for."""
-
-    tensors: dict[ir.Expr, Storage]
-    tuples: dict[ir.Var, list[Storage]] = field(default_factory=dict)
-
-
 class Flow:
     """Everything of an entry that does not depend on schedules or offsets.
 
@@ -129,8 +117,7 @@ class Flow:
         self._flush()
         for each in results:
             each.last = len(self.calls)
-        messages = [str(each) for each in body.attributes[GUARDS]]
-        self.guards = list(zip(results[len(results) - len(messages) :], messages, strict=True))
+        self.guards = _guards(graph, results)
         self.outputs = results[: len(graph.output_names)]
 
     def _storage(self, kind: ir.Type, first: int) -> Storage:
@@ -168,15 +155,16 @@ class Flow:
 
     def _graph(self, graph: Graph, inputs: Sequence[Storage]) -> list[Storage]:
         body = Body(graph.module, self._weights)
-        scope = _Scope(dict(zip(body.inputs, inputs, strict=True)))
+        tensors = dict(zip(body.inputs, inputs, strict=True))
+        tuples: dict[ir.Var, list[Storage]] = {}
         pages, first_page = read_pages(graph.module), len(self.pages)
         self.pages += pages
         page_of = {name: number for number, page in enumerate(pages) for name in page.offsets}
         visiting: dict[int, int] = {}
 
         def operand(tensor: ir.Expr) -> Storage | InPage:
-            if tensor in scope.tensors:
-                return scope.tensors[tensor]
+            if tensor in tensors:
+                return tensors[tensor]
             page = page_of[tensor.name]
             return InPage(visiting[page], pages[page].offsets[tensor.name])
 
@@ -186,28 +174,28 @@ class Flow:
             if (call := body.kernel_call(value)) is not None:
                 # A later tile writes into the tensor that the first one made.
                 is_first = call.previous is None
-                scope.tensors[variable] = (
+                tensors[variable] = (
                     self._storage(variable.ty, len(self.calls))
                     if is_first
-                    else scope.tensors[call.previous]
+                    else tensors[call.previous]
                 )
                 operands = tuple(map(operand, (*call.inputs, variable)))
                 self.calls.append(Call(call, operands, body.layer(variable)))
             elif isinstance(value, ir.TupleGetItem):
-                scope.tensors[variable] = scope.tuples[value.tuple_value][value.index]
+                tensors[variable] = tuples[value.tuple_value][value.index]
             elif function == CHOOSE:
                 choice = self._weights[value.args[1].name]
                 assert isinstance(choice, Choice)
-                given = [scope.tensors[each] for each in control_operands(value)]
-                scope.tuples[variable] = [self._choose(choice, given, value.ty.fields[0])]
+                given = [tensors[each] for each in control_operands(value)]
+                tuples[variable] = [self._choose(choice, given, value.ty.fields[0])]
             elif is_control(value):
-                given = [scope.tensors[each] for each in control_operands(value)]
+                given = [tensors[each] for each in control_operands(value)]
                 control = graph.controls[int(value.args[1])]
-                scope.tuples[variable] = self._control(control, given, value.ty.fields)
+                tuples[variable] = self._control(control, given, value.ty.fields)
                 pending = self._require(pending)
             elif function == READ_ROWS:
-                rows = scope.tensors[variable] = self._storage(variable.ty, len(self.calls) - 1)
-                indices = self.inputs.index(scope.tensors[value.args[2]])
+                rows = tensors[variable] = self._storage(variable.ty, len(self.calls) - 1)
+                indices = self.inputs.index(tensors[value.args[2]])
                 self._step(program.LookUp(len(self.lookups)))
                 self.lookups.append(Lookup(value.args[1].name, indices, rows))
             elif function == NEED_PAGE:
@@ -216,10 +204,10 @@ class Flow:
             elif function == FREE_PAGE:
                 self.visits[visiting.pop(int(value.args[1]))].append(len(self.calls) - 1)
             elif function == FREE_TENSOR:
-                self._use(scope.tensors[value.args[1]])
+                self._use(tensors[value.args[1]])
         assert not pending
         self._tallied = None
-        return [scope.tensors[each] for each in body.outputs()]
+        return [tensors[each] for each in body.outputs()]
 
     def _control(
         self, control: controls.Control, operands: list[Storage], kinds: Sequence[ir.Type]
@@ -270,7 +258,7 @@ class Flow:
             self._tallied = chosen, tally
         return self._tallied[1]
 
-    def _read_back(self, variable: Variable, source: Storage, message: str = "") -> None:
+    def _read_back(self, variable: Variable, source: Storage, message: str) -> None:
         self._known.add(variable)
         if source in self.inputs:
             self.terms.declare(variable, Origin.VALUE, self.inputs.index(source), message=message)
@@ -288,9 +276,8 @@ class Flow:
     def _region(self, region: Region, operands: Sequence[Storage]) -> list[Storage]:
         """Returns the outputs. Its guards are checked here, so only in runs that get here."""
         outputs = self._graph(region.graph, [operands[at] for at in region.operands])
-        messages = region.graph.module["main"].attrs[GUARDS]
-        for flag, message in zip(outputs[len(outputs) - len(messages) :], messages, strict=True):
-            self._read_back(Variable(f"guard {len(self.steps)}", 0, 0), flag, str(message))
+        for flag, message in _guards(region.graph, outputs):
+            self._read_back(Variable(f"guard {len(self.steps)}", 0, 0), flag, message)
         return outputs
 
     def _copy(self, source: Storage, target: Storage, count: Extent, start: Extent = 0) -> None:
@@ -351,6 +338,12 @@ class Flow:
         self._assign(loop.done, done + 1)
         self._step(program.Jump(self.terms.term(0), top))
         self.steps[top] = program.Jump(self.terms.term(loop.condition), self._here())
+
+
+def _guards(graph: Graph, outputs: Sequence[Storage]) -> list[tuple[Storage, str]]:
+    """Each guard's flag and message."""
+    messages = [str(each) for each in graph.module["main"].attrs[GUARDS]]
+    return list(zip(outputs[len(outputs) - len(messages) :], messages, strict=True))
 
 
 def _copy_call(source: int, target: int, dtype: str, count: Extent, start: Extent) -> KernelCall:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flashmem_tvm.errors import Error
 from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.choices import Chosen
 from flashmem_tvm.ir.declared import Declared, VectorProduct
@@ -13,7 +12,7 @@ from flashmem_tvm.ir.expr import round_up
 from flashmem_tvm.ir.listing import Call, Listing, Port, Room, Rows, Vector
 from flashmem_tvm.ir.sizes import Extent, Variable
 from flashmem_tvm.lowering import choices
-from flashmem_tvm.lowering.arena import ALIGNMENT_BYTES, Lifetime, place_tensors
+from flashmem_tvm.lowering.arena import ALIGNMENT_BYTES, Lifetime, check_addressable, place_tensors
 from flashmem_tvm.lowering.convention import Place
 from flashmem_tvm.lowering.row_pages import RowPages, Tile
 from flashmem_tvm.lowering.terms import Terms
@@ -21,8 +20,8 @@ from flashmem_tvm.package import program
 from flashmem_tvm.package.program import ArgumentKind, Origin
 from flashmem_tvm.schedules.declared import Written
 
-# The largest buffer that Android assures, and the largest that kernels can address.
-_ASSURED_BYTES, _MOST_BYTES = 128 << 20, (1 << 31) - 1
+# The largest buffer that Android assures.
+_ASSURED_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,9 @@ class _Launch:
 def place_state(rooms: Sequence[Room]) -> tuple[dict[Room, Place], tuple[int, ...]]:
     """Each room's place, and the size of each buffer."""
     places, parts = {}, [0]
+    remedy = "compile with a smaller max_length, or a narrower cache"
     for room in rooms:
-        _check_size(room.size_bytes, "one layer's cache needs", "max_length, or a narrower cache")
+        check_addressable(room.size_bytes, "one layer's cache needs", remedy)
         if parts[-1] and parts[-1] + room.size_bytes > _ASSURED_BYTES:
             parts.append(0)
         places[room] = Place(ArgumentKind.STATE, parts[-1], len(parts) - 1)
@@ -69,7 +69,7 @@ def place_state(rooms: Sequence[Room]) -> tuple[dict[Room, Place], tuple[int, ..
 def place_listing(listing: Listing, shared: Shared) -> program.Entry:
     launches = _needed([x for call in listing.calls for x in _launches(call, shared)], listing)
     offsets, arena_bytes = _place_rooms(listing, launches)
-    _check_size(arena_bytes, "the activations need", "chunk")
+    check_addressable(arena_bytes, "the activations need", "compile with a smaller chunk")
     visits, terms = _visits(launches), Terms()
     visit_of = {visit.page: number for number, visit in enumerate(visits)}
 
@@ -237,11 +237,3 @@ def _visits(launches: Sequence[_Launch]) -> tuple[program.Visit, ...]:
             if isinstance(operand, Tile):
                 spans[operand.page] = spans.get(operand.page, (first,))[0], last
     return tuple(program.Visit(page, *span) for page, span in spans.items())
-
-
-def _check_size(size_bytes: int, what: str, remedy: str) -> None:
-    if size_bytes > _MOST_BYTES:
-        raise Error(
-            f"{what} {size_bytes >> 20} MiB and at most {_MOST_BYTES >> 20} MiB can be addressed; "
-            f"compile with a smaller {remedy}"
-        )

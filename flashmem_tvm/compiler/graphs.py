@@ -43,5 +43,5 @@ def compile_graphs(
             notify(f"the entry {name!r} is left out, as {error}")
             continue
         builder.add_entry(name, entries[-1], settings)
-    builder.finish(Extras() if extras is None else extras(builder.state_offsets))
+    builder.finish(None if extras is None else extras(builder.state_offsets))
     return Compiled(entries, settings)

@@ -71,9 +71,8 @@ def compile_language_model(
     weight_bytes = sum(page.weight_bytes for page in pages.pages)
     weight_bytes += sum(each.rows * each.row_bytes for each in tables if each not in pages.tiles)
     # Weights that keep their values lose nothing, however narrow they are.
-    is_half = options.target.capabilities.half_arithmetic
-    bits = min(8 * choices.cache.size_bytes, options.precision.bits, options.arithmetic_bits)
-    rounding = dataclasses.replace(options, cache=choices.cache).rounding()
+    settled = dataclasses.replace(options, cache=choices.cache)
+    provenance = Provenance(settled.narrowest_bits, rounding=settled.rounding(), source=model.name)
     rest = program.Program(
         options.target.name,
         weight_bytes,
@@ -86,8 +85,8 @@ def compile_language_model(
         stored_tables,
         placed,
         default_plan(stored_pages, classes),
-        Provenance(bits, rounding=rounding, source=model.name).to_json(),
-        half_arithmetic=is_half,
+        provenance.to_json(),
+        half_arithmetic=options.target.capabilities.half_arithmetic,
         state_parts=state_parts if len(state_parts) > 1 else (),
         reserved_bytes=reserved_bytes,
         launch_flops=options.target.launch_flops,

@@ -50,9 +50,12 @@ class Options:
     chunk: int | None = None
 
     @property
-    def arithmetic_bits(self) -> int:
+    def narrowest_bits(self) -> int:
+        """The lowest precision that these choices give any weight, activation or sum."""
         asked = self.target.capabilities
-        return 8 if asked.integer_dot_products else 16 if asked.half_arithmetic else 32
+        is_half = asked.half_arithmetic or self.half_activations
+        bits = 8 if asked.integer_dot_products else 16 if is_half else 32
+        return min(bits, self.precision.bits, 8 * self.cache.size_bytes if self.cache else 32)
 
     def rounding(self) -> tuple[str, ...]:
         """The choices that lower the precision, as the command line spells them."""

@@ -79,9 +79,7 @@ def lower(graph: Graph, options: Options, progress: Progress | None = None) -> L
 
 
 def _narrowest_bits(graph: Graph, options: Options) -> int:
-    bits = [options.precision.bits]
-    bits += [16] * (options.half_activations or options.target.capabilities.half_arithmetic)
-    bits += [] if options.cache is None else [8 * options.cache.size_bytes]
+    bits = [options.narrowest_bits]
     for weight in graph.weights.values():
         bits += [16] * (weight.dtype in HALF_TYPES) + ([8] if weight.codes else [])
     return min(bits)

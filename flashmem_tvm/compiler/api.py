@@ -1,4 +1,4 @@
-"""`flashmem.compile`."""
+"""`flashmem.compile`: which route a model takes, and the entries that its arguments ask for."""
 
 import dataclasses
 import functools

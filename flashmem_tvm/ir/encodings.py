@@ -1,4 +1,4 @@
-"""How a language model's matrices are stored: row by row, each row with its own scales.
+"""How a language model's matrices and any stack are stored: each row with its own scales.
 
 A row is cut into *blocks* of 32 weights, and the last is padded with zeros. A block has *fields*.
 A row stores the first field of all its blocks, then the second of all, and so on, and ends at a

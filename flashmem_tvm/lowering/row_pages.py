@@ -1,4 +1,4 @@
-"""Pages for the weights of listings: encoded matrices cut into tiles of rows, and vectors."""
+"""Pages for stacks and the weights of listings: matrices cut into tiles of rows, and vectors."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field

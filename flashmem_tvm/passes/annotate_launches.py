@@ -22,7 +22,7 @@ _PAGES_BETWEEN_VISITS = 3
 
 
 def AnnotateLaunches(weights: Weights) -> tvm.transform.Pass:
-    """Takes a module whose pages are packed. The planner reads these annotations and no more."""
+    """Takes a module whose pages are packed. Lowering makes visits and lifetimes of the notes."""
 
     @tvm.transform.module_pass(opt_level=0, name="flashmem.AnnotateLaunches")
     def annotate(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:

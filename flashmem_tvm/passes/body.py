@@ -29,7 +29,7 @@ class KernelCall:
 
 
 class Body:
-    """The function `main` of a module, in the form that `frontends.Graph` describes.
+    """The function `main` of a module, in the form that `ir.graph.Graph` describes.
 
     Iterating yields the old bindings, with aliases and tuples looked through and earlier
     replacements applied. A pass answers each with `keep` or `replace`, and then calls `finish`.

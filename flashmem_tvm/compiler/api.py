@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -65,46 +65,40 @@ def compile(
     `weights` is "source", "fp16", "int8", "int6", "int5" or "int4". `activations` and `arithmetic`
     are "fp32" or "fp16", and a language model's `arithmetic` may be "int8". `storage` is "texture"
     or "buffer". Smaller pages lower the smallest budget; larger ones need fewer launches.
-    `api` is "opencl", "vulkan" or "both".
-    `tuning` is a folder that `flashmem tune` wrote. `profile` is a file
-    that `flashmem profile` wrote, or an estimate's name; kernels are then adapted to that device,
-    and the package is planned for `budget` and `goal`, "cold" or "repeated". `progress` is called
-    with (step, done, total).
+    `api` is "opencl", "vulkan" or "both". `tuning` is a folder that `flashmem tune` wrote.
+    `profile` is a file that `flashmem profile` wrote, or an estimate's name; kernels are then
+    adapted to that device, and the package is planned for `budget` and `goal`, "cold" or
+    "repeated". `progress` is called with (step, done, total).
     """
     options = Options.parse(
         weights, storage, target, page_size, activations, arithmetic, cache, chunk, api
     )
+    for_one_graph = {
+        "values": values or None,
+        "signature": signature or None,
+        "example_inputs": example_inputs,
+        "profile": profile,
+        "budget": budget,
+        "goal": None if goal == "cold" else goal,
+    }
     if is_pair(model):
-        others: dict[str, object] = {
-            "values": values or None,
-            "chunk": chunk,
-            "signature": signature or None,
-        }
-        others |= {"example_inputs": example_inputs, "profile": profile, "budget": budget}
-        _refuse_given(
-            others | {"goal": None if goal == "cold" else goal}, "a model with an encoder"
-        )
+        _refuse_given(for_one_graph | {"chunk": chunk}, "a model with an encoder")
         refuse_overwriting([output], files_read(model, tuning, profile))
-        load_pair = explaining_faults("reading the model")(_load_pair)
-        entries = load_pair(model, shapes, max_extent, max_length, options.cache)
+        with explaining_faults("reading the model"):
+            entries = _load_pair(model, shapes, max_extent, max_length, options.cache)
         with explaining_faults("compiling"), atomic_write(output) as file:
             compile_pair(model, entries, file, options, tuning, progress)
         return
     if is_language_model(model):
         for_graphs = {
-            "shapes": shapes if any(shapes or ()) else None,
-            "values": values or None,
+            "shapes": shapes if any(_variants(shapes)) else None,
             "max_extent": max_extent,
-            "signature": signature or None,
-            "example_inputs": example_inputs,
             "activations": None if activations == "fp32" else activations,
             "tuning": tuning,
-            "profile": profile,
-            "budget": budget,
-            "goal": None if goal == "cold" else goal,
         }
-        _refuse_given(for_graphs, "a GGUF file or a checkpoint")
-        found = explaining_faults("reading the model")(read_language_model)(model)
+        _refuse_given(for_graphs | for_one_graph, "a GGUF file or a checkpoint")
+        with explaining_faults("reading the model"):
+            found = read_language_model(model)
         refuse_overwriting([output], found.files)
         with explaining_faults("compiling"), atomic_write(output) as file:
             compile_language_model(found, file, options, max_length, progress)
@@ -158,7 +152,7 @@ def _load_pair(
     max_length: int | None,
     cache: CacheType | None,
 ) -> Entries:
-    first, *others = [shapes] if isinstance(shapes, Mapping) else list(shapes or [{}])
+    first, *others = _variants(shapes)
     if others:
         raise Error("an encoder takes one shape for each input; give a range, such as 1x1..512")
     length = None if max_length is None else token_count(max_length, "max_length", least=2)
@@ -209,11 +203,11 @@ def load_entries(
             "the option cache is only for a language model, or for an ONNX decoder with a maximum "
             "length; give --max-length too, or compile without it"
         )
-    variants = [shapes] if isinstance(shapes, Mapping) else list(shapes or [{}])
+    variants = _variants(shapes)
     entries = _named_entries(variants)
     if len(entries) == 1:
         entries = {"main": variants[0]}
-    chosen = [signature] if isinstance(signature, str) else list(signature or ())
+    chosen = _as_list(signature, str)
     if isinstance(model, str | os.PathLike) and model_format(Path(model).absolute()) == "tflite":
         if example_inputs is None and max_length is None:
             values = {} if values is None else values
@@ -236,6 +230,21 @@ def load_entries(
     }
 
 
+def _as_list(given: Any, kind: type) -> list[Any]:
+    """Of an argument that is None, one of a `kind`, or several."""
+    if isinstance(given, Iterable) and not isinstance(given, kind):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def _variants(shapes: Given | Sequence[Given] | None) -> list[Given]:
+    """The shapes of each entry."""
+    variants = _as_list(shapes, Mapping) or [{}]
+    if not all(isinstance(each, Mapping) for each in variants):
+        raise Error(f"cannot read the shapes {shapes!r}; write them like {{'input_ids': (1, 128)}}")
+    return variants
+
+
 def _named_entries(variants: Sequence[Given]) -> dict[str, Given]:
     """A name lists the shapes; with the inputs' names too, if another entry has it without them."""
     entries: dict[str, Given] = {}
@@ -249,9 +258,4 @@ def _named_entries(variants: Sequence[Given]) -> dict[str, Given]:
 
 
 def _shape_texts(shapes: Given) -> dict[str, str]:
-    try:
-        return {n: "x".join(map(size_text, checked_shape(n, each))) for n, each in shapes.items()}
-    except AttributeError:
-        raise Error(
-            f"cannot read the shapes {shapes!r}; write them like {{'input_ids': (1, 128)}}"
-        ) from None
+    return {n: "x".join(map(size_text, checked_shape(n, each))) for n, each in shapes.items()}

@@ -52,6 +52,7 @@ def test_a_windowed_layer_keeps_only_its_window(tmp_path):
     ("options", "message"),
     [
         ({"shapes": {"ids": (1, 4)}}, "shapes"),
+        ({"shapes": 4}, "shapes"),
         ({"activations": "fp16"}, "activations"),
         ({"cache": "int4"}, "fp32"),
         ({"chunk": 0}, "chunk"),

@@ -98,6 +98,15 @@ def test_a_model_with_many_inputs_or_faults_gets_a_short_error(tmp_path):
     assert "42 more causes" in error(unknown, shapes=shapes)
 
 
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("shapes", 5), ("shapes", (2, 8)), ("shapes", np.array([2, 8])), ("signature", 5)],
+)
+def test_an_option_of_the_wrong_type_is_named(option, value, tmp_path):
+    with pytest.raises(flashmem.Error, match=option):
+        flashmem.compile(product(floats(8, 8)), tmp_path / "m.fmem", **{option: value})
+
+
 def test_check_advises_only_a_precision_that_was_lowered(tmp_path):
     def advice(model, against, **options):
         flashmem.compile(model, tmp_path / "m.fmem", **options)

@@ -84,7 +84,8 @@ class _Chooser:
     def multiply(self) -> tvm.IRModule:
         body = self._body
         for variable, value in body:
-            if operator_of(value) == "matmul" and (y := self._matmul(*value.args)) is not None:
+            is_product = operator_of(value) == "matmul" and tensor_dtype(value) == "float32"
+            if is_product and (y := self._matmul(*value.args)) is not None:
                 body.replace(variable, reshaped(body, y, live_shape(value)))
                 continue
             body.keep(variable, value)
@@ -127,7 +128,8 @@ class _Chooser:
             return None
         if (picks := self._picks.get(right)) and _is_matrix(picks):
             return self._product(as_matrices(left, False), picks)
-        if (picks := self._picks.get(left)) and len(picks.axes) > 1:
+        picks = self._picks.get(left)
+        if picks and len(picks.axes) > 1 and tensor_dtype(right) == "float32":
             picks = picks.permuted(body, _turn(len(picks.axes)))
             if _is_matrix(picks):
                 return as_matrices(self._product(as_matrices(right, True), picks), True)

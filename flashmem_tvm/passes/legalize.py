@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import ir, relax, te, tirx
 
-from flashmem_tvm.ir.calls import live_shape, operator_of, with_type
+from flashmem_tvm.ir.calls import live_shape, operator_of, tensor_dtype, with_type
+from flashmem_tvm.ir.expr import cast
 from flashmem_tvm.ir.size_vars import as_dimension, as_dimensions, sizes_in
 from flashmem_tvm.ir.sizes import product
 
@@ -130,7 +131,8 @@ def _convolution(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
                 at |= {"I": group * ins + channel, "O": out}
             else:
                 at |= {"I": channel, "O": group * outs + out}
-            return te.sum(x * kernel(*(at[letter] for letter in kernel_layout)), [*taps, channel])
+            w, dtype = kernel(*(at[letter] for letter in kernel_layout)), tensor_dtype(call)
+            return te.sum(cast(x, dtype) * cast(w, dtype), [*taps, channel])
 
         places = [out_size[letter] for letter in spatial]
         grouped = te.compute(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import tvm
 from tvm import ir, relax
 
-from flashmem_tvm.ir.calls import live_shape, operator_of, tensor_shape
+from flashmem_tvm.ir.calls import live_shape, operator_of, tensor_dtype, tensor_shape
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.passes.body import Body, Weights
 
@@ -37,7 +37,7 @@ def MergeMatmuls(weights: Weights, max_elements: int) -> tvm.transform.Pass:
         merged: dict[ir.Var, ir.Var] = {}
         for position, (variable, value) in enumerate(body):
             if position in groups:
-                merged |= _emit_merged(body, value.args[0], groups[position])
+                merged |= _emit_merged(body, value, groups[position])
             if variable in merged:
                 body.replace(variable, merged[variable])
             else:
@@ -57,7 +57,7 @@ def _groups(body: Body, max_elements: int) -> dict[int, list[_Branch]]:
         for side in (0, 1)
         if body.weight(value.args[1 - side]) is not None
     }
-    candidates: dict[tuple[ir.Expr, bool], list[list[_Branch]]] = defaultdict(lambda: [[]])
+    candidates: dict[tuple[object, ...], list[list[_Branch]]] = defaultdict(lambda: [[]])
     for position, (variable, value) in enumerate(bindings):
         weight = body.weight(value.args[1]) if operator_of(value) == "matmul" else None
         if weight is None or len(weight.shape) != 2 or weight.shape[1] % LANES:
@@ -65,7 +65,8 @@ def _groups(body: Body, max_elements: int) -> dict[int, list[_Branch]]:
         bias, result = biases.get(variable, (None, variable))
         if bias is not None and tensor_shape(bias) != weight.shape[1:]:
             bias, result = None, variable
-        groups = candidates[value.args[0], bias is None]
+        types = tensor_dtype(value.args[1]), tensor_dtype(value)
+        groups = candidates[value.args[0], bias is None, types]
         size = sum(math.prod(tensor_shape(each.weight)) for each in groups[-1])
         if groups[-1] and (
             size + math.prod(weight.shape) > max_elements
@@ -81,9 +82,10 @@ def _groups(body: Body, max_elements: int) -> dict[int, list[_Branch]]:
     }
 
 
-def _emit_merged(body: Body, x: ir.Expr, group: list[_Branch]) -> dict[ir.Var, ir.Var]:
+def _emit_merged(body: Body, first: ir.Call, group: list[_Branch]) -> dict[ir.Var, ir.Var]:
     op, emit = relax.op, body.emit
-    whole = emit(op.matmul(x, emit(op.concat([branch.weight for branch in group], 1))))
+    weight = emit(op.concat([branch.weight for branch in group], 1))
+    whole = emit(ir.Call(first.op, [first.args[0], weight], first.attrs))
     if group[0].bias is not None:
         whole = emit(op.add(whole, emit(op.concat([branch.bias for branch in group], 0))))
     last, start, parts = len(live_shape(whole)) - 1, 0, {}

@@ -62,7 +62,8 @@ def _sizes(body: Body, call: ir.Expr) -> tuple[int, ...] | None:
     taps = dict(zip(attrs.kernel_layout, kernel.shape, strict=True))
     if set(steps) != {1} or (taps["H"], taps["W"]) != (3, 3) or not is_fixed(shape):
         return None
-    if kernel.codes or tensor_dtype(call) != "float32" or min(taps["I"], taps["O"]) < _MIN_CHANNELS:
+    is_float = tensor_dtype(call) == tensor_dtype(call.args[0]) == "float32"
+    if kernel.codes or not is_float or min(taps["I"], taps["O"]) < _MIN_CHANNELS:
         return None
     own = dict(zip(attrs.out_layout, bound_shape(shape), strict=True))
     return *(own[letter] for letter in "NHWC"), taps["I"]

@@ -21,6 +21,8 @@ FUNCTIONS = frozenset(
         *("isnan", "isinf", "isfinite", "popcount", "clz", "reinterpret"),
     )
 )
+# Values that cost nothing to spell again, and so need no variable.
+SIMPLE = (ir.Var, tirx.IntImm, tirx.FloatImm, tirx.Shuffle)
 _EXPANSION = "default.FLegalize"
 
 
@@ -36,7 +38,7 @@ def lower_operations(node: tirx.Stmt | ir.Expr) -> tirx.Stmt | ir.Expr:
 
 def _named(value: ir.Expr, use: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
     """`use(value)`, with `value` computed once."""
-    if isinstance(value, ir.Var | tirx.IntImm | tirx.FloatImm | tirx.Shuffle):
+    if isinstance(value, SIMPLE):
         return use(value)
     variable = ir.Var("v", value.ty)
     return tirx.Let(variable, value, use(variable))

@@ -18,6 +18,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from flashmem_tvm.codegen.intrinsics import GROUP_SCOPE, ITEM_SCOPE, UNROLL, Intrinsic
+from flashmem_tvm.codegen.operations import SIMPLE
 from flashmem_tvm.ir.arithmetic import is_rounding, rounded
 from flashmem_tvm.ir.expr import (
     as_index,
@@ -35,12 +36,11 @@ from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE, VIEW
 from flashmem_tvm.ir.narrow import compute_dtype
 from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.sizes import Extent, Size, bound
-from flashmem_tvm.schedules.indexing import WITH_SIZES, Indexing, is_about_indices
+from flashmem_tvm.schedules.indexing import COMPARISONS, WITH_SIZES, Indexing, is_about_indices
 from flashmem_tvm.schedules.operands import decoded
+from flashmem_tvm.schedules.writer import HALF_QUAD, QUAD
 
 Values = Mapping[ir.Var, ir.Expr | int]
-QUAD, HALF_QUAD = f"float32x{LANES}", f"float16x{LANES}"
-_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.BitwiseNot)
 # An epilogue with more loads than this, or with a call, is not copied for each result.
 _MAX_COPIED_LOADS = 3
@@ -199,8 +199,7 @@ class Code(Indexing):
 
     def let(self, value: ir.Expr, name: str = "v") -> ir.Expr:
         """A variable that holds `value` as it is now."""
-        is_simple = isinstance(value, ir.Var | tirx.IntImm | tirx.FloatImm | tirx.Shuffle)
-        return value if is_simple else T.bind(value, var=ir.Var(name, value.ty))
+        return value if isinstance(value, SIMPLE) else T.bind(value, var=ir.Var(name, value.ty))
 
     def evaluate(self, expr: ir.Expr, values: Values) -> ir.Expr:
         """One of the kernel's expressions, with `values` for its variables."""
@@ -224,8 +223,7 @@ class Code(Indexing):
 
     def shared(self, value: ir.Expr) -> ir.Expr:
         """Like `let`, for a value that cannot change. Equal ones get one variable."""
-        is_simple = isinstance(value, ir.Var | tirx.IntImm | tirx.FloatImm | tirx.Shuffle)
-        return value if is_simple else self._once(value)
+        return value if isinstance(value, SIMPLE) else self._once(value)
 
     def start_of(self, index: ir.Expr, values: Values, span: int, size: int | None) -> ir.Expr:
         """`index` from a variable, as aligned as it was. `span` more is below any `size`."""
@@ -311,7 +309,7 @@ class Code(Indexing):
                     return mutator.mutate(node.true_value if condition.value else node.false_value)
                 yes, no = mutator.mutate(node.true_value), mutator.mutate(node.false_value)
                 return self.choose(condition, yes, no)
-            if isinstance(node, (*_COMPARISONS, tirx.And, tirx.Or)) and is_about_indices(node):
+            if isinstance(node, (*COMPARISONS, tirx.And, tirx.Or)) and is_about_indices(node):
                 return self._analyzer.simplify(node)
             if is_rounding(node):
                 exact = self._once(mutator.mutate(node.value.value))
@@ -334,7 +332,7 @@ class Code(Indexing):
             return self._once(node) if wraps or isinstance(node, ir.Call) else node
 
         kinds = (ir.TensorLoad, ir.Call, tirx.Select, tirx.Cast, tirx.FloatImm)
-        logic = (tirx.And, tirx.Or, *_COMPARISONS)
+        logic = (tirx.And, tirx.Or, *COMPARISONS)
         return tvm_ffi.structural_mutate(expr, [((*kinds, *logic, *_WRAPPING), visit)])
 
     def _lower_load(self, at: ir.TensorLoad, is_half: bool = False) -> ir.Expr:

@@ -8,7 +8,7 @@ from tvm import ir, tirx
 
 from flashmem_tvm.codegen.intrinsics import Intrinsic
 from flashmem_tvm.ir.encodings import BLOCK, TEXEL_BYTES, Encoding, Field, Scaling
-from flashmem_tvm.ir.expr import dtype_of
+from flashmem_tvm.ir.expr import ceil_div, dtype_of
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.schedules.writer import (
     Index,
@@ -52,7 +52,7 @@ class EncodedRows:
     ) -> None:
         self._skipped = skipped
         self.w, self.encoding, self.offsets = w, encoding, encoding.offsets(columns)
-        self.blocks = -(-columns // BLOCK)
+        self.blocks = ceil_div(columns, BLOCK)
         self._memory, self._texels = memory, encoding.row_bytes(columns) // TEXEL_BYTES
 
     def fetch(self, row: Index, block: Index) -> list[ir.Expr]:

@@ -21,6 +21,7 @@ from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.size_vars import read_size, sizes_in
 from flashmem_tvm.ir.sizes import Extent, NotFixed, Size, bound
 
+COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 WITH_SIZES = (tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 _LARGEST = (1 << 31) - 1
 # A divisor's reciprocal has this many bits after the point, so that it fits an int argument.

@@ -9,11 +9,11 @@ from tvm import ir, tirx
 from flashmem_tvm.ir.expr import as_index, cast, ceil_div, dtype_of
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Size, bound
-from flashmem_tvm.schedules.code import HALF_QUAD, QUAD, pack
+from flashmem_tvm.schedules.code import pack
 from flashmem_tvm.schedules.matmul_group import Group
 from flashmem_tvm.schedules.phone_cost import Inner
 from flashmem_tvm.schedules.runs import Runs, factored
-from flashmem_tvm.schedules.writer import spread
+from flashmem_tvm.schedules.writer import HALF_QUAD, QUAD, spread
 
 Places = Sequence[dict[ir.Var, ir.Expr]]
 

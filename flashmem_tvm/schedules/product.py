@@ -17,6 +17,7 @@ from flashmem_tvm.schedules.decoding import QUADS, Block, EncodedRows
 from flashmem_tvm.schedules.epilogue import finish
 from flashmem_tvm.schedules.recipe import Recipe, Sizes
 from flashmem_tvm.schedules.writer import (
+    HALF_QUAD,
     QUAD,
     Array,
     Index,
@@ -37,7 +38,6 @@ from flashmem_tvm.schedules.writer import (
 
 # Neighbours in a group cover this many teams' rows, and then go on to other tokens.
 _ACROSS = 8
-_HALF_QUAD = f"float16x{LANES}"
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Product(Recipe[declared.Product]):
         super().__init__(kernel, target)
         self.tiling = t = tiling or choose_tiling(kernel, target)
         self.tokens, self.rows = t.down * t.tokens, t.across * t.rows  # of a group
-        self.staged_type = _HALF_QUAD if target.capabilities.half_arithmetic else QUAD
+        self.staged_type = HALF_QUAD if target.capabilities.half_arithmetic else QUAD
 
     def groups(self, sizes: Sizes) -> Extent:
         return ceil_div(sizes["tokens"], self.tokens) * ceil_div(sizes["rows"], self.rows)

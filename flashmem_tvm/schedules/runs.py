@@ -26,10 +26,9 @@ from flashmem_tvm.ir.expr import (
 )
 from flashmem_tvm.ir.kernel import LANES, Kernel
 from flashmem_tvm.schedules.code import Code, Values
-from flashmem_tvm.schedules.indexing import is_about_indices
+from flashmem_tvm.schedules.indexing import COMPARISONS, is_about_indices
 from flashmem_tvm.schedules.operands import decoded
 
-_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _VALUES = (ir.TensorLoad, ir.Call, tirx.Select, tirx.Cast, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
 
 
@@ -80,21 +79,21 @@ class Runs:
 
     def hoisted(self, factor: ir.Expr, values: Values) -> ir.Expr:
         """Computes here all that the steps of a run share. What it gives needs only `step`."""
-        tests = filter(is_about_indices, nodes_in(factor, _COMPARISONS))
+        tests = filter(is_about_indices, nodes_in(factor, COMPARISONS))
         # A load is then needed at every step or at none, so one clamp serves for the whole run.
         is_uniform = not any(map(self.varies, tests))
 
         def visit(node: ir.Expr, mutator: tvm_ffi.structural.StructuralMutator) -> ir.Expr:
             if not self.varies(node) and dtype_of(node) in ("bool", "float32"):
                 return self._code.shared(self._code.evaluate(node, values))
-            if isinstance(node, _COMPARISONS) and is_about_indices(node):
+            if isinstance(node, COMPARISONS) and is_about_indices(node):
                 return type(node)(*(self._rebased(each, values) for each in (node.a, node.b)))
             if not isinstance(node, ir.TensorLoad):
                 return mutator.default_mutate(node)
             size, (first, *others) = shape_of(node.source)[0] if is_uniform else None, node.indices
             return load(node.source, [self._rebased(first, values, size), *others])
 
-        kinds = (*_VALUES, *_COMPARISONS, tirx.And, tirx.Or)
+        kinds = (*_VALUES, *COMPARISONS, tirx.And, tirx.Or)
         self._code.prepare([factor], values)
         return substitute(tvm_ffi.structural_mutate(factor, [(kinds, visit)]), values)
 
@@ -134,7 +133,7 @@ class Runs:
 
         rewrites = [
             ((tirx.FloorDiv, tirx.FloorMod), divided),
-            ((ir.TensorLoad, *_COMPARISONS), visit),
+            ((ir.TensorLoad, *COMPARISONS), visit),
         ]
         return tvm_ffi.structural_map(expr, rewrites)
 

@@ -13,12 +13,13 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from flashmem_tvm.codegen.intrinsics import GROUP_SCOPE, ITEM_SCOPE, UNROLL, Intrinsic
+from flashmem_tvm.codegen.operations import SIMPLE
 from flashmem_tvm.codegen.targets import TARGETS, Target
-from flashmem_tvm.ir.expr import dtype_of
+from flashmem_tvm.ir.expr import ceil_div, dtype_of
 from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE
 
 Index: TypeAlias = ir.Expr | int
-QUAD, WORDS = f"float32x{LANES}", f"uint32x{LANES}"
+QUAD, HALF_QUAD, WORDS = f"float32x{LANES}", f"float16x{LANES}", f"uint32x{LANES}"
 # A page of integers is this wide, so that one of 32 MiB is 4,096 texels high.
 INTEGER_PAGE_WIDTH_TEXELS = 2 * PAGE_WIDTH_TEXELS
 # What a phone's registers must have to spare for each copy of a loop's body.
@@ -236,7 +237,7 @@ class Writer:
     @contextlib.contextmanager
     def shared_loop(self, count: int, unroll: int | None = None) -> Iterator[ir.Expr]:
         """Each number below `count`, in one of the group's items. It may hold no barrier."""
-        with self.loop(-(-count // self.group_size), unroll) as step:
+        with self.loop(ceil_div(count, self.group_size), unroll) as step:
             number = self.let(step * self.group_size + self.item, "number")
             with self.when(count % self.group_size == 0 or number < count):
                 yield number
@@ -253,8 +254,7 @@ class Writer:
     def let(self, value: Index, name: str = "v") -> ir.Expr:
         """A variable that holds `value` as it is now."""
         value = integer(value)
-        is_simple = isinstance(value, ir.Var | tirx.IntImm | tirx.FloatImm | tirx.Shuffle)
-        return value if is_simple else T.bind(value, var=ir.Var(name, value.ty))
+        return value if isinstance(value, SIMPLE) else T.bind(value, var=ir.Var(name, value.ty))
 
     def private(self, count: int, first: ir.Expr) -> Array:
         """An array of the work item's own, with `first` in every element."""

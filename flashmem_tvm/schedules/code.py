@@ -183,6 +183,13 @@ class Code(Indexing):
     def private(self, count: int, dtype: str = QUAD) -> ir.Var:
         return IRBuilder.name("own", T.alloc_buffer((count,), dtype, scope="local", layout=None))
 
+    def filled(self, count: int, first: ir.Expr) -> ir.Var:
+        """A private array with `first` in every element."""
+        array = self.private(count, dtype_of(first))
+        for at in range(count):
+            self.set(array, at, first)
+        return array
+
     def local(self, count: int, dtype: str = QUAD) -> ir.Var:
         """Memory that the work group shares. It must be asked for outside loops and branches."""
         kind = tvm_ffi.dtype(dtype)

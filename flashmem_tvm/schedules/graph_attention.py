@@ -128,17 +128,11 @@ class _Group:
             for each in self._numbers
         ]
         self._stage, self._shared = code.local(t.stage_quads), code.local(t.items)
-        self._totals = self._filled(t.rows * t.quads, 0)
+        self._totals = code.filled(t.rows * t.quads, spread(0))
         # These two have a lane for each row. The peak starts at the least float, since minus
         # infinity less itself would be NaN.
-        self._peaks = self._filled(1, float(np.finfo(np.float32).min))
-        self._masses = self._filled(1, 0)
-
-    def _filled(self, count: int, value: float) -> ir.Var:
-        array = self._code.private(count)
-        for at in range(count):
-            self._code.set(array, at, spread(value))
-        return array
+        self._peaks = code.filled(1, spread(float(np.finfo(np.float32).min)))
+        self._masses = code.filled(1, spread(0))
 
     def _copies(self, wanted: int) -> int:
         """Of a loop's body. A phone has no registers for the operands of several."""
@@ -190,7 +184,7 @@ class _Group:
         (query, scale), (key, other) = map(
             _unscaled, (self._products.value.a, self._products.value.b)
         )
-        sums = self._filled(t.rows, 0)
+        sums = code.filled(t.rows, spread(0))
 
         def key_at(step: int, d_quad: ir.Expr, j_quad: ir.Expr) -> ir.Expr:
             return (step * t.slice_quads + d_quad) * t.pitch + j_quad
@@ -225,8 +219,7 @@ class _Group:
         code.barrier()
         if not self._is_phone:
             return [self._shared[first + x] for x in range(count)]
-        joined = code.private(1)
-        code.set(joined, 0, self._shared[first])
+        joined = code.filled(1, self._shared[first])
         with code.loop(count - 1, unroll=1) as x:
             code.set(joined, 0, join([joined[0], self._shared[first + x + 1]]))
         return [joined[0]]

@@ -13,7 +13,7 @@ from flashmem_tvm.schedules.code import pack
 from flashmem_tvm.schedules.matmul_group import Group
 from flashmem_tvm.schedules.phone_cost import Inner
 from flashmem_tvm.schedules.runs import Runs, factored
-from flashmem_tvm.schedules.writer import HALF_QUAD, QUAD, spread
+from flashmem_tvm.schedules.writer import QUAD, real, spread
 
 Places = Sequence[dict[ir.Var, ir.Expr]]
 
@@ -75,13 +75,10 @@ class PhoneGroup(Group):
         lefts = [runs.hoisted(runs.left, each) for each in rows]
         rights = [runs.hoisted(right, each) for each in columns]
         is_apart = parts is not None or inner.is_half
-        sums = (
-            self._zeros(self.tiling.sums, HALF_QUAD if inner.is_half else QUAD)
-            if is_apart
-            else self.sums
-        )
+        zero = tirx.const(0, "float16" if inner.is_half else "float32")
+        sums = code.filled(self.tiling.sums, spread(zero)) if is_apart else self.sums
         # Times the zero, a row's total corrects all its columns at once.
-        totals = self._zeros(len(rows), "float32") if parts else []
+        totals = code.filled(len(rows), real(0)) if parts else []
         evaluate = code.evaluate_half if inner.is_half else code.evaluate
 
         def add(step: ir.Expr) -> None:
@@ -109,12 +106,6 @@ class PhoneGroup(Group):
                 add(turn * together + at)
         for at in range(rest):
             add(as_index(turns * together + at))
-
-    def _zeros(self, count: int, dtype: str) -> ir.Var:
-        array, zero = self.code.private(count, dtype), tirx.const(0, dtype.partition("x")[0])
-        for at in range(count):
-            self.code.set(array, at, spread(zero) if "x" in dtype else zero)
-        return array
 
     def _quads(self, values: Sequence[ir.Expr]) -> list[ir.Expr]:
         starts = range(0, len(values), LANES)

@@ -74,10 +74,7 @@ class Pointwise(Rule):
         for each in self.kernel.reductions:
             for element in elements:
                 code.prepare([each.value], element)
-            dtype = dtype_of(each.value)
-            results = code.private(len(elements), dtype)
-            for at in range(len(elements)):
-                code.set(results, at, each.reducer.identity(dtype))
+            results = code.filled(len(elements), each.reducer.identity(dtype_of(each.value)))
             for k in code.steps(each.k.size, _MAX_UNROLLED):
                 for at, element in enumerate(elements):
                     term = code.evaluate(each.value, element | {each.k.var: k})

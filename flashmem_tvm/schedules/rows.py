@@ -76,8 +76,7 @@ def _own_share(
 ) -> ir.Expr:
     dtype, length = dtype_of(reduction.value), reduction.k.size
     identity, quads = reduction.reducer.identity(dtype), ceil_div(length, LANES)
-    partial = code.private(1, dtype)
-    code.set(partial, 0, identity)
+    partial = code.filled(1, identity)
     for step in code.steps(ceil_div(quads, team), _MAX_UNROLLED):
         quad, terms = _quad(code, step, member, team, quads), []
         for lane in range(min(LANES, bound(length))):

@@ -83,8 +83,8 @@ class Attention(Rule):
         return [estimate(tiling, each, self.target) for each in samples([a.size for a in axes])]
 
     def write(self, code: Code, setting: Setting) -> None:
-        tiling, (b, m, n) = self._tiling(setting), (axis.size for axis in self.kernel.axes)
-        grid = b, ceil_div(m, tiling.group_rows), ceil_div(n, LANES * tiling.group_quads)
+        tiling = self._tiling(setting)
+        grid = tiling.grid(*(axis.size for axis in self.kernel.axes))
         with code.launch(sizes.product(grid), tiling.items) as (group, item):
             place = map(code.index, ("b", "group_m", "group_n"), code.digits(group, grid))
             _Group(code, tiling, self.target.is_phone, item, *place).write()

@@ -1,10 +1,11 @@
 """The tilings of a graph's attention, and what each is likely to cost."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flashmem_tvm.codegen.targets import Target
-from flashmem_tvm.ir.expr import ceil_div
+from flashmem_tvm.ir.expr import E, ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES
 from flashmem_tvm.schedules.phone_cost import LOAD, device_share
@@ -59,6 +60,10 @@ class Tiling:
     def local_bytes(self) -> int:
         return (self.stage_quads + self.items) * QUAD_BYTES
 
+    def grid(self, b: E, m: E, n: E) -> tuple[E, E, E]:
+        """How many groups there are along each axis."""
+        return b, ceil_div(m, self.group_rows), ceil_div(n, LANES * self.group_quads)
+
 
 def estimate(t: Tiling, extents: Sequence[int], target: Target) -> float:
     return (_phone_estimate if target.is_phone else _server_estimate)(t, extents, target)
@@ -67,7 +72,7 @@ def estimate(t: Tiling, extents: Sequence[int], target: Target) -> float:
 def _server_estimate(t: Tiling, extents: Sequence[int], target: Target) -> float:
     """Nanoseconds, by a fit to 700 timings of 12 shapes on an NVIDIA H200; elsewhere a ranking."""
     b, m, n, positions = extents
-    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
+    groups = math.prod(t.grid(b, m, n))
     turns, registers = ceil_div(groups, target.cores), 60 + LANES * t.rows * (t.quads + 2)
     together = min(_CORE_LOCAL_BYTES // t.local_bytes, _CORE_REGISTERS // (registers * t.items), 32)
     keys, values = t.slices * t.slice_quads, t.group_quads
@@ -85,7 +90,7 @@ def _server_estimate(t: Tiling, extents: Sequence[int], target: Target) -> float
 def _phone_estimate(t: Tiling, extents: Sequence[int], target: Target) -> float:
     """Instructions, with a load counted as in `phone_cost`."""
     b, m, n, positions = extents
-    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
+    groups = math.prod(t.grid(b, m, n))
     scoring = t.slice_quads * (LANES**2 * t.rows + (3 + LOAD) * (t.rows + LANES))
     adding = t.items_n * (LANES**2 * t.rows * t.quads + (3 + LOAD) * (t.rows + LANES * t.quads))
     weighing = 60 + t.rows * (40 + LANES * t.quads) + t.items_n * (LOAD + LANES)

@@ -165,8 +165,7 @@ class Matmul(Rule):
                         code.barrier()
 
     def _grid(self, tiling: Tiling) -> Shape:
-        b, m, n = (axis.size for axis in self.kernel.axes)
-        return b, ceil_div(m, tiling.group_rows), ceil_div(n, LANES * tiling.group_quads)
+        return tiling.grid(*(axis.size for axis in self.kernel.axes))
 
     def _write_group(
         self, code: Code, tiling: Tiling, group: ir.Expr, item: ir.Expr, local: ir.Var | None

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from flashmem_tvm.codegen.targets import Target
-from flashmem_tvm.ir.expr import ceil_div
+from flashmem_tvm.ir.expr import E, ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.schedules.rule import power_of_two_above
 
@@ -96,6 +96,10 @@ class Tiling:
         quads = self.round_quads * (self.staged_pitch + LANES * self.group_quads)
         return quads if self.staged else 0
 
+    def grid(self, b: E, m: E, n: E) -> tuple[E, E, E]:
+        """How many groups there are along each axis."""
+        return b, ceil_div(m, self.group_rows), ceil_div(n, LANES * self.group_quads)
+
     def local_room(self, target: Target) -> int:
         """With few sums, Adreno may run it in waves twice as wide, as it would half the items."""
         return target.local_room(self.items if self.sums > LANES else self.items // 2)
@@ -147,7 +151,7 @@ def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
     """
     t, (b, m, n, k) = tiling, problem.sizes
     items, sums, operands = t.items, t.sums, t.rows + LANES * t.quads
-    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
+    groups = math.prod(t.grid(b, m, n))
     turns, rounds = ceil_div(groups, target.cores), ceil_div(k, LANES * t.round_quads)
     # What the group loads in a round, and what one item holds of that.
     lefts, rights = t.group_rows * t.round_quads, t.group_quads * t.round_quads

@@ -82,7 +82,7 @@ def estimate(tiling: Tiling, problem: Problem, target: Target) -> float:
     own += t.sums * (40 if t.items_k == 1 else 6 * LOAD + 40 / t.items_k)
     # What a group's items share comes from the nearest cache. The rest comes from further away.
     far = (t.group_rows / LANES + t.group_quads) * k * LOAD / t.plane / t.items_k
-    groups = b * ceil_div(m, t.group_rows) * ceil_div(n, LANES * t.group_quads)
+    groups = math.prod(t.grid(b, m, n))
     # Adreno may run a larger group that multiplies halves in half as many waves, twice as wide.
     is_wide = inner.is_half and target.item_local_bytes and t.items > _MIN_ITEMS
     registers = math.inf if is_wide else _registers(t, problem, inner)

@@ -1,7 +1,5 @@
 """Products and unpacking for the members of a stack that are in a launch's lanes."""
 
-from dataclasses import replace
-
 from tvm import ir, tirx
 
 from flashmem_tvm.codegen.targets import Target
@@ -75,9 +73,8 @@ class _Few(Recipe[choices.Chosen]):
             member, lane = _find_lane(w, self.kernel, pair)
             lane = w.let(tirx.Select(w.size("stride") > 0, integer(0), lane), "lane")
             matrix = _lanes(w, self.kernel, lane, w.let(member * w.size("stride")))
-            task = Task(matrix, div(group, w.size("pairs")))
-            rows = {"x_row": w.let(div(pair, self.kernel.sharing)), "y_row": pair}
-            self._inner.write_group(w, replace(task, member=member, is_live=lane >= 0, **rows))
+            own, x_row = div(group, w.size("pairs")), w.let(div(pair, self.kernel.sharing))
+            self._inner.write_group(w, Task(matrix, own, x_row, pair, member, is_live=lane >= 0))
 
 
 class _Many(Recipe[choices.Chosen]):

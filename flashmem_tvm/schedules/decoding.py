@@ -239,10 +239,9 @@ class Block:
         if not planes:
             return self._words[f"part{quad // LANES}"][quad % LANES]
         pieces, below = [], 0
+        places = {4: (quad % 4, quad // 4 * 4), 2: (quad // 4, quad % 4 * 2), 1: (0, quad)}
         for name, bits in planes.items():
-            at, shift = {4: (quad % 4, quad // 4 * 4), 2: (quad // 4, quad % 4 * 2), 1: (0, quad)}[
-                bits
-            ]
+            at, shift = places[bits]
             piece = _moved(self._words[name][at], below - shift)
             mask = ((1 << bits) - 1 << below) * _EVERY_BYTE
             pieces.append(piece & word(mask) if len(planes) > 1 else piece)

@@ -298,16 +298,11 @@ class _Group:
                     self._totals, at, Intrinsic.ADD_PRODUCTS(QUAD, self._totals[at], left, *steps)
                 )
 
-    def _finished(self, mass: ir.Expr) -> Iterator[tuple[ir.Expr, list[ir.Expr]]]:
-        """Each quad of sums by its number, with its row's mass."""
-        t = self._t
-        own = [[self._totals[at], lane_of(mass, at // t.quads)] for at in range(t.rows * t.quads)]
-        return self._code.one_by_one(own)
-
     def _store(self) -> None:
         code, t, kernel = self._code, self._t, self._code.kernel
         mass = code.let(total(self._gathered(self._masses[0], total)), "mass")
-        for at, (sums, own_mass) in self._finished(mass):
+        own = [[self._totals[at], lane_of(mass, at // t.quads)] for at in range(t.rows * t.quads)]
+        for at, (sums, own_mass) in code.one_by_one(own):
             row = self._numbers[0] + at // t.quads * t.items_m
             quad = self._first_quad + at % t.quads * t.items_n + self._x
             quads = ceil_div(kernel.n.size, LANES)

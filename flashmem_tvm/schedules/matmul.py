@@ -222,9 +222,8 @@ def _choice(bounds: Sizes, problems: tuple[Problem, ...], target: Target) -> _Ch
             room = max(large.local_quads(target), target.local_bytes // 2 // QUAD_BYTES)
             modest = (t for t in alike if t.sums <= large.sums and t.local_quads(target) <= room)
             small_ratio, small = best(modest, slice(first))
-            if (worst := max(small_ratio, large_ratio)) * _MIN_PAIRING_GAIN < choices[
-                0
-            ].worst_ratio:
+            worst = max(small_ratio, large_ratio)
+            if worst * _MIN_PAIRING_GAIN < choices[0].worst_ratio:
                 choices.append(_Choice(worst, large, small, large_from))
     return min(choices, key=lambda each: each.worst_ratio)
 

@@ -85,14 +85,14 @@ class SplitAttention(Recipe[declared.SplitAttention]):
                 with w.when(last < first + SPLIT_POSITIONS):
                     new.append(rows, last)
                 w.barrier(covers_operands=True)
-            weights, peaks = self._weigh(w, new, rows, first, new.head)
+            weights, peaks = self._weigh(w, new, rows, first)
             self._add_values(w, rows, weights, peaks, first, new, split)
 
     def _weigh(
-        self, w: Writer, new: NewHeads, rows: CacheRows, first: ir.Expr, head: ir.Expr
+        self, w: Writer, new: NewHeads, rows: CacheRows, first: ir.Expr
     ) -> tuple[Array, Array]:
         """Each query's weight for each position, and its largest score."""
-        queries, last = new.queries, w.size("start")
+        queries, head, last = new.queries, new.head, w.size("start")
         scores, weights = w.local(queries * _STRIDE), w.local(queries * _STRIDE)
         with w.shared_loop(queries * SPLIT_POSITIONS) as number:
             query, at = w.let(mod(number, queries)), w.let(div(number, queries))

@@ -164,15 +164,8 @@ class Image:
         if self._letter == "-":
             if letter == "v":
                 module.capabilities.add(Capability.SAMPLED_BUFFER)
-            traits = (
-                module.type_of(element),
-                _OVER_BUFFER if letter == "v" else _TWO_DIMENSIONS,
-                0,
-                0,
-                0,
-                use,
-                0,
-            )
+            dimensions = _OVER_BUFFER if letter == "v" else _TWO_DIMENSIONS
+            traits = module.type_of(element), dimensions, 0, 0, 0, use, 0
             self._letter, self._kind = letter, module.shared_type(Op.TYPE_IMAGE, *traits)
             self._variable = _bound(module, Space.IMAGES, self._kind, self._binding)
         return module.pure(Op.LOAD, self._kind, self._variable)

@@ -37,7 +37,7 @@ _LEAST_TEXEL_BYTES = 8
 
 @dataclass(frozen=True)
 class TuningReport:
-    """Times are the sum of a run's launches on the device, from the same package and session."""
+    """Times are the sum of a run's launches on the device, taken in turns from one package."""
 
     device: str
     records: str
@@ -96,43 +96,46 @@ def _tune(
 ) -> TuningReport:
     start = time.monotonic()
 
-    def report(step: str) -> float:
+    def report() -> float:
         elapsed = time.monotonic() - start
         if progress is not None:
-            progress(step, min(int(elapsed), math.ceil(seconds)), math.ceil(seconds))
+            progress("Tuning", min(int(elapsed), math.ceil(seconds)), math.ceil(seconds))
         return elapsed
 
-    report("Tuning")
+    def profiled(each: Lowered) -> Profile:
+        return profile_of(each, [None], pool, timeout_s, at)
+
+    report()
     lowered = lower(graph, options)
-    profile = profile_of(lowered, [None], pool, timeout_s, at)
-    profile_s = report("Tuning")
-    records, key = (
-        Records.for_device(Path(folder), profile.device.name, profile.device.version),
-        model_key(graph, options),
-    )
-    known = options.page_bytes or records.page_bytes(graph, options)
+    profile = profiled(lowered)
+    profile_s = report()
+    records = Records.for_device(Path(folder), profile.device.name, profile.device.version)
     page_bytes = options.page_bytes or DEFAULT_PAGE_BYTES
-    for other in _OTHER_PAGE_BYTES if known is None else {known} - {page_bytes}:
-        if known is None and report("Tuning") + profile_s > seconds / 3:
-            break
-        candidate = lower(graph, dataclasses.replace(options, page_bytes=other))
-        if known is None and workloads_of(candidate)[1] == workloads_of(lowered)[1]:
-            continue
-        result = profile_of(candidate, [None], pool, timeout_s, at)
-        fits = result.min_budget_bytes + min(other, _STAGING_BYTES) <= (budget_bytes or math.inf)
-        if known is not None or (fits and result.run_ms * _MIN_PAGE_GAIN < profile.run_ms):
-            lowered, profile, page_bytes = candidate, result, other
-    if known is None:
-        records.add_page_size(key, page_bytes)
+    if (known := options.page_bytes or records.page_bytes(graph, options)) is None:
+        for other in _OTHER_PAGE_BYTES:
+            if report() + profile_s > seconds / 3:
+                break
+            candidate = lower(graph, dataclasses.replace(options, page_bytes=other))
+            if workloads_of(candidate)[1] == workloads_of(lowered)[1]:
+                continue
+            result = profiled(candidate)
+            needed_bytes = result.min_budget_bytes + min(other, _STAGING_BYTES)
+            fits = needed_bytes <= (budget_bytes or math.inf)
+            if fits and result.run_ms * _MIN_PAGE_GAIN < profile.run_ms:
+                lowered, profile, page_bytes = candidate, result, other
+        records.add_page_size(model_key(graph, options), page_bytes)
+    elif known != page_bytes:
+        lowered = lower(graph, dataclasses.replace(options, page_bytes=known))
+        profile, page_bytes = profiled(lowered), known
 
     def has_time() -> bool:
-        return report("Tuning") + 2 * profile_s < seconds / 2
+        return report() + 2 * profile_s < seconds / 2
 
     def timed(each: Lowered) -> float:
         return time_run(each, pool, budget_bytes, timeout_s, at)
 
     if (chosen := _with_winograd(graph, lowered, records, timed, has_time)) is not lowered:
-        lowered, profile = chosen, profile_of(chosen, [None], pool, timeout_s, at)
+        lowered, profile = chosen, profiled(chosen)
 
     def deadline(trial_s: float) -> float:
         """The last profile builds each finalist, where the first may have found its kernels."""
@@ -189,7 +192,7 @@ def _search(
     records: Records,
     workers: Workers,
     deadline: Callable[[float], float],
-    report: Callable[[str], float],
+    report: Callable[[], float],
 ) -> list[Trial]:
     """Each batch goes to the workload with the most of the model's time for each trial so far.
 
@@ -228,7 +231,7 @@ def _search(
                     records.add_trial(name, trial)
                 searches[name].learn(batch)
                 trials += batch
-            report("Tuning")
+            report()
     return trials
 
 

@@ -188,9 +188,10 @@ class Records:
             case {"kind": "trial", "workload": str(workload), "setting": dict(setting), "ms": ms}:
                 is_time = isinstance(ms, int | float) and ms > 0
                 at = tuple(record["at"]) if isinstance(record.get("at"), list | tuple) else ()
-                self.trials[workload].append(Trial(setting, ms if is_time else math.inf, at))
+                trial = Trial(_with_integers(setting), ms if is_time else math.inf, at)
+                self.trials[workload].append(trial)
             case {"kind": "choice", "workload": str(workload), "setting": dict(setting)}:
-                self._choices[workload] = setting
+                self._choices[workload] = _with_integers(setting)
             case {"kind": "winograd", "options": str(key), "sizes": str(sizes), "wins": bool(wins)}:
                 self._convolutions[key][sizes] = wins
             case {"kind": "page_size", "model": str(model), "page_bytes": int(size)}:
@@ -213,6 +214,12 @@ def _parsed(line: str) -> Any:
         return json.loads(line)
     except (ValueError, RecursionError):
         return None
+
+
+def _with_integers(setting: dict[str, Any]) -> Setting:
+    """4.0 and true equal values of a knob, so a rule accepts them, and cannot use them."""
+    whole = {k: int(v) for k, v in setting.items() if isinstance(v, int | float) and v % 1 == 0}
+    return setting | whole
 
 
 def _checked_header(path: Path, header: Any) -> dict[str, Any]:

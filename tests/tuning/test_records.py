@@ -43,8 +43,10 @@ def test_the_fastest_valid_trial_survives_torn_and_foreign_lines(rule, tmp_path)
     assert Records.find(tmp_path).fastest(rule) == [fast, slow]
 
 
-def test_records_from_one_model_serve_another_with_the_same_layer(rule, tmp_path):
+@pytest.mark.parametrize("number", [int, float, lambda value: value == 1 or value])
+def test_records_from_one_model_serve_another_with_the_same_layer(rule, tmp_path, number):
     setting = next(s for s in rule.settings() if s["items_m"] * s["items_n"] * s["items_k"] == 128)
+    setting = {knob: number(value) for knob, value in setting.items()}
     Records.for_device(tmp_path, "A GPU").add_trial(rule.workload(), Trial(setting, 1.0))
     sizes = []
     for tuning in (None, tmp_path):

@@ -30,7 +30,6 @@ from flashmem_tvm.support.wording import listed
 FilePath = str | os.PathLike[str]
 
 _OFFLOADED = "flashmem.offloaded"
-_MAX_CALL_DEPTH = 32
 
 
 def transform(
@@ -127,21 +126,13 @@ def _choose(module: tvm.IRModule, names: Sequence[str] | None) -> list[str]:
 
 def _inlined(module: tvm.IRModule, name: str) -> relax.Function:
     """A function with the Relax functions that it calls written out. Recursive calls remain."""
-    function = module[name]
-    for _ in range(_MAX_CALL_DEPTH):
-        callee = next(
-            (
-                each
-                for each in relax.analysis.all_global_vars(function)
-                if isinstance(module[each], relax.Function)
-                and each not in relax.analysis.all_global_vars(module[each])
-            ),
-            None,
-        )
-        if callee is None:
-            break
-        function = function.inline_functions({callee: module[callee]})
-    return function
+    recursive = {each for group in relax.analysis.detect_recursion(module) for each in group}
+    callees = {
+        variable: function
+        for variable, function in module.functions_items()
+        if isinstance(function, relax.Function) and variable not in recursive
+    }
+    return module[name].inline_functions(callees)
 
 
 @functools.cache

@@ -147,6 +147,16 @@ def test_a_function_left_to_tvm_can_call_a_compiled_one():
     assert_close(run(module, X), np.sort(EXPECTED, 1))
 
 
+def test_any_number_of_called_functions_is_written_out():
+    builder, x = relax.BlockBuilder(), variable()
+    with builder.function("main", [x]):
+        for number in range(40):
+            step = module_of(lambda y, n=number: y + relax.const(n, "float32"), variable())["main"]
+            x = builder.emit(builder.add_func(step.without_attr("global_symbol"), f"f{number}")(x))
+        builder.emit_func_output(x)
+    assert_close(run(transform()(builder.get()), X), X + sum(range(40)))
+
+
 def test_the_budget_can_change_after_loading(tmp_path):
     weights = [floats(WIDTH, WIDTH, seed=seed) / 8 for seed in range(24)]
     expected = X
@@ -206,6 +216,17 @@ def branching():
     return builder.get()
 
 
+def recursive():
+    builder, x = relax.BlockBuilder(), variable()
+    kind = relax.FuncType([x.ty], x.ty)
+    ping, pong = (builder.add_func(relax.ExternFunc(n, kind), n) for n in ("ping", "pong"))
+    for own, other in ((ping, pong), (pong, ping)):
+        builder.update_func(own, module_of(other, variable())["main"].without_attr("global_symbol"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit(ping(x)))
+    return builder.get()
+
+
 def symbolic():
     return module_of(op.exp, variable(shape=(tvm.tirx.Var("batch", "int64"), 4)))
 
@@ -215,6 +236,7 @@ def symbolic():
     [
         (symbolic, {}, "the symbolic size batch has no range"),
         (branching, {}, r"it calls my_kernel"),
+        (recursive, {}, "it calls ping"),
         (lambda: module_of(op.unique, variable()), {}, "unique has an unknown shape"),
         (lambda: module_of(op.cumsum, variable()), {}, "cannot run on the GPU: cumsum"),
         (lambda: module_of(op.exp, variable(dtype="float64")), {}, "unsupported type float64"),

@@ -30,8 +30,10 @@ def symbol_sizes(
             own: list[int | str | None] = []
             for size in kind.shape.values:
                 if isinstance(size, ir.Var):
-                    taken = list(names.values()).count(size.name)
-                    own.append(names.setdefault(size, size.name + "'" * taken))
+                    unique = size.name  # Different sizes may have one name.
+                    while unique in names.values():
+                        unique += "'"
+                    own.append(names.setdefault(size, unique))
                 else:
                     own.append(size.value if isinstance(size, tirx.IntImm) else None)
             declared[parameter.name + f"[{place}]" * (place > 0)] = own

@@ -48,3 +48,10 @@ def test_a_branch_is_chosen_by_each_run():
     function, values = machine(builder.get()), floats(*map(int, x.ty.shape.values))
     assert_close(function(values, np.array(True)), np.tanh(values))
     assert_close(function(values, np.array(False)), -values)
+
+
+def test_sizes_that_only_share_a_name_are_independent():
+    parameters = [variable(name, (ir.Var("n", "int64"), WIDTH)) for name in "abc"]
+    module = module_of(lambda *x: op.concat(x), *parameters, tir_var_upper_bound={"n": 4})
+    arrays = [floats(count, WIDTH, seed=count) for count in (1, 2, 3)]
+    assert_close(machine(module)(*arrays), np.vstack(arrays))

@@ -75,13 +75,14 @@ def probe_locally(setup: Setup, inputs: Arrays, start: str) -> Probe:
 
 def probe_remotely(model: Model, inputs: Arrays, later_runs: int) -> Probe:
     """An RPC session is a fresh process. The runtime's own clock leaves the network out."""
-    digest = _digest(model.run(inputs))
-    first, later_ms = model.stats, []
+    outputs = model.run(inputs)
+    digest, first, later_ms = _digest(outputs), model.stats, []
     for _ in range(later_runs):
         model.reset_state()
-        model.run(inputs)
+        outputs = model.run(inputs)
         later_ms.append(model.stats.last_run_ms)
     cold_ms = first.load_ms + first.last_run_ms
+    digest = _if_repeated(digest, outputs)
     return Probe(model.device_name, cold_ms, later_ms, model.stats.peak_bytes, digest)
 
 
@@ -120,11 +121,16 @@ def _probe_here(setup: Setup, inputs: Arrays) -> Probe:
             cold_ms,
             later_ms,
             stats.peak_bytes,
-            digest if digest == _digest(outputs) else "differs between runs",
+            _if_repeated(digest, outputs),
             stats.context_ms,
             host_bytes,
             device_bytes,
         )
+
+
+def _if_repeated(digest: str, last: Arrays) -> str:
+    """The first run's digest, or else one that no run has."""
+    return digest if digest == _digest(last) else "differs between runs"
 
 
 def _digest(outputs: Arrays) -> str:

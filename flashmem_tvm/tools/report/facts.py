@@ -117,6 +117,7 @@ def build_report(
         with pool.load(package, budget_bytes, brief.read_bytes_per_second, evict=True) as model:
             if brief.goal is Goal.REPEATED:
                 model.run(brief.given or {}, entry=name)
+                model.reset_state()
             traced = _from_zero(model.trace(brief.given or {}, entry=name))
             course, spans = follow(program, brief.given or {}, traced, brief.entry)
             total_ms = max([model.stats.last_run_ms, *(span.end_ns / 1e6 for span in spans)])

@@ -1,14 +1,18 @@
 """The commands that need the compiler: compile and tune."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from flashmem_tvm import runtime
-from flashmem_tvm.cli import flags, planning
+from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import print_json, print_table, progress_bars
 from flashmem_tvm.cli.parsing import parse_run_shapes, parse_shapes, parse_values
+from flashmem_tvm.package.file import read_program
+from flashmem_tvm.planner.costs import CARRIER_MARK
+from flashmem_tvm.planner.planning import SPLIT_WEIGHTS
 from flashmem_tvm.support.extras import require
 from flashmem_tvm.support.units import format_size, parse_size
 
@@ -31,9 +35,9 @@ def compile(
     api: flags.KernelApi = "opencl",
     page_size: flags.PageSize = None,
     tuning: Annotated[Path | None, Option(metavar="DIR", help="Records from `tune`.")] = None,
-    profile: planning.ProfileName = None,
-    budget: planning.PlannedBudget = None,
-    goal: planning.GoalName = "cold",
+    profile: flags.ProfileName = None,
+    budget: flags.PlannedBudget = None,
+    goal: flags.GoalName = "cold",
     as_json: flags.Json = False,
 ) -> None:
     """Compile a model into a package."""
@@ -78,7 +82,19 @@ def compile(
         if len(info.entries) > 1 and not is_language_model(model):
             print(f"Entries: {', '.join(entry.name for entry in info.entries)}")
         if profile is not None:
-            print(planning.describe_plan(output))
+            print(_describe_plan(output))
+
+
+def _describe_plan(package: Path) -> str:
+    """What `compile --profile` made of a package."""
+    program = read_program(package)
+    split = len(json.loads(program.options).get(SPLIT_WEIGHTS, ()))
+    kernels = (program.kernels[each.kernel] for entry in program.entries for each in entry.launches)
+    carried = sum(CARRIER_MARK in kernel.name for kernel in kernels)
+    return (
+        f"Planned for {format_size(program.plan.budget_bytes)}; fusions split: {split}; "
+        f"pages copied by kernels: {carried}"
+    )
 
 
 def tune(

@@ -10,6 +10,7 @@ from flashmem_tvm.cli.parsing import parse_run_shapes
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.course import specialise
 from flashmem_tvm.package.file import read_program
+from flashmem_tvm.profiling.estimates import ESTIMATES
 from flashmem_tvm.runtime.pool import LocalPool, Pool
 from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.support import npz
@@ -106,6 +107,21 @@ Api = Annotated[
 PageSize = Annotated[
     str | None,
     Option(metavar="SIZE", help="Smaller pages lower the smallest budget; larger ones run faster."),
+]
+ProfileName = Annotated[
+    str | None,
+    Option(
+        metavar="FILE|NAME", help=f"A file from `profile`, or an estimate: {', '.join(ESTIMATES)}."
+    ),
+]
+PlannedBudget = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE", help="To plan for; by default the smallest plus a tenth of the weights."
+    ),
+]
+GoalName = Annotated[
+    str, Option("--goal", metavar="cold|repeated", help="A first run, or each run after it.")
 ]
 Tracker = Annotated[
     str | None, Option(metavar="HOST:PORT", help="Use the devices behind this TVM RPC tracker.")

@@ -1,6 +1,5 @@
 """The commands that plan the overlap: profile, plan and report."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -10,19 +9,12 @@ from flashmem_tvm import runtime
 from flashmem_tvm.cli import flags
 from flashmem_tvm.cli.output import print_json, print_table, progress_bars
 from flashmem_tvm.errors import Error
-from flashmem_tvm.package.file import CHUNK_BYTES, read_program
+from flashmem_tvm.package.file import CHUNK_BYTES
 from flashmem_tvm.package.language import read_language
 from flashmem_tvm.package.variables import Given
-from flashmem_tvm.planner.costs import CARRIER_MARK, Goal
+from flashmem_tvm.planner.costs import Goal
 from flashmem_tvm.planner.plan_file import PlanFile
-from flashmem_tvm.planner.planning import (
-    DEFAULT_TIME_LIMIT_S,
-    SPLIT_WEIGHTS,
-    Brief,
-    Subject,
-    Summary,
-    make_plan,
-)
+from flashmem_tvm.planner.planning import DEFAULT_TIME_LIMIT_S, Brief, Subject, Summary, make_plan
 from flashmem_tvm.profiling.capacity import held_out_error
 from flashmem_tvm.profiling.estimates import ESTIMATES, find_profile
 from flashmem_tvm.profiling.profile import NO_KERNEL_COPY, Profile
@@ -31,20 +23,6 @@ from flashmem_tvm.support.units import format_size, parse_rate, parse_size
 from flashmem_tvm.tools.report.facts import build_report
 from flashmem_tvm.tools.report.mixture import DEFAULT_PROMPT, DEFAULT_TOKENS, build_mixture_report
 from flashmem_tvm.tools.report.page import write_mixture_report, write_report
-
-_PROFILE = Option(
-    metavar="FILE|NAME", help=f"A file from `profile`, or an estimate: {', '.join(ESTIMATES)}."
-)
-ProfileName = Annotated[str | None, _PROFILE]
-PlannedBudget = Annotated[
-    str | None,
-    Option(
-        metavar="SIZE", help="To plan for; by default the smallest plus a tenth of the weights."
-    ),
-]
-GoalName = Annotated[
-    str, Option("--goal", metavar="cold|repeated", help="A first run, or each run after it.")
-]
 
 
 def profile(
@@ -102,9 +80,9 @@ def _upload_rows(profile: Profile) -> list[tuple[str, str]]:
 
 def plan(
     package: flags.Package,
-    profile: ProfileName = None,
-    budget: PlannedBudget = None,
-    goal: GoalName = "cold",
+    profile: flags.ProfileName = None,
+    budget: flags.PlannedBudget = None,
+    goal: flags.GoalName = "cold",
     pin: Annotated[
         list[str] | None, Option(metavar="NAME", help="A weight that must stay; * is a wildcard.")
     ] = None,
@@ -182,11 +160,11 @@ def _summary_rows(summary: Summary) -> list[tuple[str, str]]:
 def report(
     package: flags.Package,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.html", help="The page.")],
-    profile: ProfileName = None,
+    profile: flags.ProfileName = None,
     budget: Annotated[
         str | None, Option(metavar="SIZE", help="By default the one that PKG was planned for.")
     ] = None,
-    goal: GoalName = "cold",
+    goal: flags.GoalName = "cold",
     entry: flags.EntryName = None,
     read_rate: flags.ReadRate = None,
     run: Annotated[
@@ -213,10 +191,8 @@ def report(
     if (language := read_language(package)) and runtime.inspect(package).expert_pages:
         if inputs or shape or entry:
             raise Error(f"{package} is a mixture of experts; give --prompt in place of tensors")
-        rate, talker = (
-            _flash_rate(read_rate, profile),
-            flags.choose_pool(device, tracker, key, toolchain, api),
-        )
+        rate = _flash_rate(read_rate, profile)
+        talker = flags.choose_pool(device, tracker, key, toolchain, api)
         prompt = prompt or (DEFAULT_PROMPT if language.has_tokenizer else None)
         with progress_bars() as bars:
             speeds = build_mixture_report(
@@ -259,18 +235,6 @@ def _flash_rate(read_rate: str | None, profile: str | None) -> float:
     if profile is None:
         raise Error("this needs the flash's rate; give --read-rate, such as 1.5GB/s, or --profile")
     return max(each.bytes_per_second for each in find_profile(profile).reads)
-
-
-def describe_plan(package: Path) -> str:
-    """What `compile --profile` made of a package."""
-    program = read_program(package)
-    split = len(json.loads(program.options).get(SPLIT_WEIGHTS, ()))
-    kernels = (program.kernels[each.kernel] for entry in program.entries for each in entry.launches)
-    carried = sum(CARRIER_MARK in kernel.name for kernel in kernels)
-    return (
-        f"Planned for {format_size(program.plan.budget_bytes)}; fusions split: {split}; "
-        f"pages copied by kernels: {carried}"
-    )
 
 
 def _size(text: str | None) -> int | None:

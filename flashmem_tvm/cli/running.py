@@ -84,11 +84,8 @@ def run(
             f"{package} is a language model; talk with it by `flashmem chat {package}`, "
             "or give --entry to run one of its steps on tensors"
         )
-    pool, arrays, runs = (
-        flags.choose_pool(device, tracker, key, toolchain, api),
-        npz.read(inputs),
-        [],
-    )
+    pool = flags.choose_pool(device, tracker, key, toolchain, api)
+    arrays, runs = npz.read(inputs), []
     with pool.load(package, budget, read_rate) as model:
         note_fallback(device, model.device)
         with progress_bars() as progress:
@@ -116,8 +113,8 @@ def run(
         ("Device", name),
         ("API", model.device.api),
         ("Peak memory", format_size(stats.peak_bytes)),
+        ("Load", f"{stats.load_ms:.1f} ms"),
     ]
-    rows.append(("Load", f"{stats.load_ms:.1f} ms"))
     for number, each in enumerate(runs, 1):
         rows.append(
             (f"Run {number}", f"{each['ms']:.1f} ms, {format_size(each['bytes_read'])} read")

@@ -17,7 +17,6 @@ class Timeline:
 
     total_ms: float
     bytes_read: int
-    slowdown_ms: float
     launch_ends: list[float]
     # By visit: when the flash and the upload queue have finished with it and all before it.
     read_ends: list[float]
@@ -83,7 +82,6 @@ def simulate(problem: Problem, choice: Choice, with_spans: bool = False) -> Time
     return Timeline(
         computed + problem.output_ms(allotment),
         costs.rows_bytes + sum(problem.sizes[visit] for visit in free_from),
-        sum(durations) - sum(costs.launch_ms),
         launch_ends,
         read_ends,
         upload_ends,

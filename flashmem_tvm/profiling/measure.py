@@ -16,7 +16,7 @@ import numpy as np
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.course import Course, specialise
 from flashmem_tvm.package.file import CHUNK_BYTES, read_program
-from flashmem_tvm.package.program import Format, Program
+from flashmem_tvm.package.program import Program
 from flashmem_tvm.profiling import probes
 from flashmem_tvm.profiling.budgets import streaming_budget
 from flashmem_tvm.profiling.profile import (
@@ -92,15 +92,14 @@ def _probe_path(package: Path, pool: Pool) -> Iterator[Path]:
 def measure_device(package: Path, pool: Pool, progress: Progress | None = None) -> Profile:
     """A profile with no launches yet, of the disk that holds `package`."""
     program = read_program(package)
-    has_images = any(c.format is not Format.BUFFER for c in program.slot_classes)
     reads: dict[tuple[int, int], float] = {}
     uploads: dict[str, list[Span]] = defaultdict(list)
     handoffs, readers = [], 1
     with _probe_path(package, pool) as path:
-        probe = probes.DeviceProbe(path, _PROBE_PAGES, has_images, program)
+        probe = probes.DeviceProbe(path, _PROBE_PAGES, program)
         trials = list(itertools.product(_READ_SIZES, _STAGINGS))
         for size_bytes, staging in track(trials, "Timing reads and uploads", progress):
-            _, budget_bytes = probe.arrange(size_bytes, staging)
+            budget_bytes = probe.arrange(size_bytes, staging)
             with pool.load(path, budget_bytes, evict=True) as model:
                 model.run({}, entry="images")
                 spans = model.trace({}, entry="images")
@@ -113,7 +112,7 @@ def measure_device(package: Path, pool: Pool, progress: Progress | None = None) 
                 if (size_bytes, staging) == (CHUNK_BYTES, 1):
                     serial_ms = _run_ms(model, "out", 4)
                 if (size_bytes, staging) == trials[-1]:
-                    profile = _measure_commands(model, has_images)
+                    profile = _measure_commands(model, probes.has_images(program))
     rates = {(size, min(staging, readers)): rate for (size, staging), rate in reads.items()}
     return dataclasses.replace(
         profile,

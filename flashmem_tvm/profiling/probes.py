@@ -49,6 +49,10 @@ _WAIT = Launch(0, 1, 0, (_ARENA, Argument(ArgumentKind.INPUT_SCALAR, 0)))
 _STEPS = Tensor("steps", "int32", (), 0)
 
 
+def has_images(program: Program) -> bool:
+    return any(each.format is not Format.BUFFER for each in program.slot_classes)
+
+
 def _entry(name: str, launches: list[Launch], visits: list[Visit] | None = None) -> Entry:
     return Entry(name, 16, (), (), (), (), tuple(visits or ()), tuple(launches))
 
@@ -73,9 +77,9 @@ def _streaming_budget(path: Path, program: Program) -> int:
 class DeviceProbe:
     """One file of noise, which `arrange` gives a program for each size of read and of staging."""
 
-    def __init__(self, path: Path, pages: int, has_images: bool, like: Program) -> None:
-        self._kernels = (spin_kernel(like), *[copy_kernel(like)] * has_images)
-        self.path, self._has_images, self._data = path, has_images, _noise(PAGE_BYTES)
+    def __init__(self, path: Path, pages: int, like: Program) -> None:
+        self._path, self._has_images, self._data = path, has_images(like), _noise(PAGE_BYTES)
+        self._kernels = (spin_kernel(like), *[copy_kernel(like)] * self._has_images)
         with open(path, "wb") as file:
             writer = Writer(file)
             self._offsets = [writer.add_page(0, self._data).file_offset for _ in range(pages)]
@@ -85,8 +89,8 @@ class DeviceProbe:
                 Program("probe", 0, writer.chunk_bytes, 0, "", (), (), (), (), (), nothing)
             )
 
-    def arrange(self, chunk_bytes: int, staging_chunks: int) -> tuple[Program, int]:
-        """The program, and the budget to load it with."""
+    def arrange(self, chunk_bytes: int, staging_chunks: int) -> int:
+        """Returns the budget to load it with."""
         view = memoryview(self._data)
         checksums = tuple(
             xxh64_intdigest(view[at : at + chunk_bytes]) for at in range(0, PAGE_BYTES, chunk_bytes)
@@ -132,8 +136,8 @@ class DeviceProbe:
             Plan(0, tuple(reversed(range(len(pages)))), 1, steps),
             scratch=(0,) * self._has_images,
         )
-        replace_program(self.path, program)
-        return program, _streaming_budget(self.path, program)
+        replace_program(self._path, program)
+        return _streaming_budget(self._path, program)
 
 
 @dataclass(frozen=True)
@@ -178,8 +182,7 @@ def distinct_launches(program: Program, course: Course) -> list[Probed]:
 def write_launch_probe(
     path: Path, package: Path, program: Program, distinct: Sequence[Probed], readers: int
 ) -> LaunchProbe:
-    has_images = any(each.format is not Format.BUFFER for each in program.slot_classes)
-    classes = (*program.slot_classes, _slot_class(has_images, _LOADS_BYTES[-1]))
+    classes = (*program.slot_classes, _slot_class(has_images(program), _LOADS_BYTES[-1]))
     # A kernel's time hardly depends on its weights' values, so one real page stands for each class.
     largest = {
         page.slot_class: page for page in sorted(program.visited_pages, key=lambda p: p.size_bytes)

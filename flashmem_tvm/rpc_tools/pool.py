@@ -5,7 +5,7 @@ import numbers
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
@@ -70,7 +70,7 @@ class TrackerPool:
 
         runtime.inspect(path)
         api = api_for(path, self.api)
-        with _open(path) as file:
+        with open(path, "rb") as file:
             package = Upload(file, ".fmem")
             with self._hold(timeout_s) as (session, host):
                 remote = host.send(package)
@@ -154,10 +154,3 @@ def list_pool(tracker: str, toolchain: str | None = None, api: str = "opencl") -
 def _check_seconds(name: str, seconds: float) -> None:
     if not isinstance(seconds, numbers.Real) or not 0 < seconds <= _MAX_SECONDS:
         raise Error(f"{name} cannot be {seconds!r}; give seconds, above 0 and up to a million")
-
-
-def _open(path: str | os.PathLike[str]) -> BinaryIO:
-    try:
-        return open(path, "rb")
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}; check the path") from None

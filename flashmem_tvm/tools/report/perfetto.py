@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flashmem_tvm.errors import Error
 from flashmem_tvm.package.course import Course
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.program import Program
@@ -26,8 +25,6 @@ def write_trace(
     entry: str | None = None,
 ) -> None:
     """`spans` are what `model.trace(inputs, entry=entry)` gave."""
-    if path.exists() and path.samefile(package):
-        raise Error(f"the trace {path} is the package itself; choose another name, such as .json")
     program, device = read_program(package), model.device_name
     course, spans = follow(program, inputs, spans, entry)
     zero_ns = min((span.start_ns for span in spans), default=0)

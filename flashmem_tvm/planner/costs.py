@@ -9,13 +9,12 @@ import numpy as np
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.course import Course
-from flashmem_tvm.package.program import Format, Program, Tensor
+from flashmem_tvm.package.program import CHECKSUM_BYTES, Format, Program, Tensor
 from flashmem_tvm.profiling.capacity import capacities
 from flashmem_tvm.profiling.profile import LaunchTimes, Profile, ReadRate, Traits, Transfer
 
 # Kernel rewriting adds this, and more, to a kernel's name.
 CARRIER_MARK = "_carrying_"
-_ROW_CHECKSUM_BYTES = 8
 # A flash idles when its few readers are all late. Without this margin, a plan would give up its
 # staging for the smallest gain wherever two readers keep up on average.
 _LATE_SHARE = 0.1
@@ -141,7 +140,7 @@ def find_costs(
         load_ms=profile.load_ms_per_kernel * len(program.kernels),
         input_ms=profile.input_copy.ms(tensor_bytes(own.inputs)),
         rows_ms=sum(count * flash.read_ms(size, profile.readers) for count, size in rows),
-        rows_bytes=sum(count * (size + _ROW_CHECKSUM_BYTES) for count, size in rows),
+        rows_bytes=sum(count * (size + CHECKSUM_BYTES) for count, size in rows),
         output_ms=profile.output_copy.ms(tensor_bytes(own.outputs)),
         serial_output_ms=profile.serial_output_copy.ms(tensor_bytes(own.outputs)),
     )

@@ -12,7 +12,7 @@ from flashmem_tvm.runtime.allotment import Allotment
 # Gates can only lose where the profile is wrong, so they must promise at least this much.
 MIN_GAIN_FROM_GATES = 0.01
 # Sums of floats must not make a share that fits exactly seem too large.
-_SLACK_BYTES = 0.5
+SLACK_BYTES = 0.5
 
 
 def score(timeline: Timeline) -> tuple[float, int]:
@@ -53,7 +53,7 @@ def place_gates(
     room, gates, previous = list(problem.room_bytes), [UNGATED] * len(wishes), 1
 
     def fits(visit: int, gate: int) -> bool:
-        return all(size <= room[at] + _SLACK_BYTES for at, size in problem.shares(visit, gate))
+        return all(size <= room[at] + SLACK_BYTES for at, size in problem.shares(visit, gate))
 
     for visit, free_from in problem.arrivals(allotment):
         gate, first = wishes[visit], problem.visits[visit].first_launch

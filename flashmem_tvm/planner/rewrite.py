@@ -7,7 +7,6 @@ where its own launches then find it. The stored bytes stay as they are.
 import bisect
 import dataclasses
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +17,7 @@ from flashmem_tvm.compiler.packaging import Settings
 from flashmem_tvm.compiler.stages import Lowered
 from flashmem_tvm.ir.sizes import Size
 from flashmem_tvm.lowering.default_plan import default_plan
+from flashmem_tvm.package.course import first_launches
 from flashmem_tvm.package.program import (
     Argument,
     ArgumentKind,
@@ -26,7 +26,6 @@ from flashmem_tvm.package.program import (
     Jump,
     Kernel,
     Launch,
-    Launches,
     OperatorClass,
     Program,
     SlotClass,
@@ -85,8 +84,7 @@ def _carrier(plain: Scheduled, image: SlotClass) -> Kernel:
 
 def _block_starts(entry: Entry) -> list[int]:
     """The launches that a run may reach without having made the one before."""
-    counts = (step.count if isinstance(step, Launches) else 0 for step in entry.steps)
-    firsts = [0, *itertools.accumulate(counts)]
+    firsts = first_launches(entry.steps)
     jumps = [(at, step) for at, step in enumerate(entry.steps) if isinstance(step, Jump)]
     return sorted({0, *(firsts[each] for at, jump in jumps for each in (at, jump.step))})
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from flashmem_tvm.planner.greedy import SLACK_BYTES
 from flashmem_tvm.planner.problem import UNGATED, Choice, Problem
 from flashmem_tvm.planner.simulate import Timeline
 from flashmem_tvm.support.extras import require
@@ -84,13 +85,8 @@ class _Model:
         return self._keeps.get(page, int(page in self._choice.allotment.kept))
 
     def _choose_memory(self) -> None:
-        problem, model, allotment, window = (
-            self._problem,
-            self._model,
-            self._choice.allotment,
-            self._window,
-        )
-        needs = problem.needs
+        problem, model, window = self._problem, self._model, self._window
+        allotment, needs = self._choice.allotment, problem.needs
         for page in dict.fromkeys(problem.visits[visit].page for visit in window.visits):
             is_inside = all(visit in window.visits for visit in problem.visits_of[page])
             if is_inside and page not in window.pinned:
@@ -165,7 +161,10 @@ class _Model:
         usable = [
             gate
             for gate in range(max(earliest, 1), first + 1)
-            if all(size <= problem.room_bytes[at] + 0.5 for at, size in problem.shares(visit, gate))
+            if all(
+                size <= problem.room_bytes[at] + SLACK_BYTES
+                for at, size in problem.shares(visit, gate)
+            )
         ]
         present = self._choice.gates[visit]
         soon = sorted(usable, key=lambda gate: (gate < now, abs(gate - max(now, present))))
@@ -186,7 +185,7 @@ class _Model:
                 for launch, size_bytes in problem.shares(visit, self._choice.gates[visit]):
                     room[launch] -= size_bytes
         for launch, terms in loads.items():
-            self._model.add(sum(terms) <= max(int(room[launch] + 0.5), 0))
+            self._model.add(sum(terms) <= max(int(room[launch] + SLACK_BYTES), 0))
 
     def _time(self, at_least: Any) -> Any:
         time = self._model.new_int_var(0, self._horizon, "")

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from tvm import ir, relax, tirx
 
 from flashmem_tvm.errors import Error
-from flashmem_tvm.frontends.tensor import DEVICE_TYPES, HALF_TYPES
+from flashmem_tvm.frontends.tensor import DEVICE_TYPES
+from flashmem_tvm.ir.arithmetic import HALF_TYPES
 from flashmem_tvm.ir.calls import operator_of
 from flashmem_tvm.relax_build.to_graph import leaf_types
 

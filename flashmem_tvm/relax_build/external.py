@@ -4,6 +4,7 @@ TVM loads a module's saved bytes whole, so the executor saves only a description
 linked in by a line of assembly in a C file, which any `fcompile` can build for any machine.
 """
 
+import hashlib
 import json
 import os
 import string
@@ -43,12 +44,10 @@ class External:
 
 def attach(package: Path, entries: int, engine: EngineOptions, linked: bool) -> External:
     """If `linked`, the executor owns the file `package`. Otherwise that is the side file."""
-    digest = xxh3_128()
     with open(package, "rb") as file:
         header = file.read(_HEADER_BYTES)
         file.seek(0)
-        while piece := file.read(1 << 20):
-            digest.update(piece)
+        digest = hashlib.file_digest(file, xxh3_128)
         size_bytes = file.tell()
     path = os.fsencode(package)
     symbol = f"flashmem_{'package' if linked else 'beside'}_{digest.hexdigest()}"

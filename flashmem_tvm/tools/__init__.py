@@ -1,1 +1,1 @@
-"""What the commands do with a package: bench, check, report, export and demo."""
+"""The work behind the commands bench, check, report, export, doctor and demo."""

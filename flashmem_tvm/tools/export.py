@@ -9,6 +9,7 @@ from pathlib import Path
 from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import read_program
+from flashmem_tvm.package.language import is_language
 from flashmem_tvm.runtime.toolchain import build, library
 from flashmem_tvm.support.atomic import atomic_write, refuse_overwriting
 from flashmem_tvm.support.units import format_size
@@ -45,7 +46,7 @@ def export(
     runtime.inspect(package)
     package, folder = Path(package), Path(folder)
     program = read_program(package)
-    has_text = any(each.name == "decoder" for each in program.attachments)
+    has_text = is_language(program)
     shipped = _COMMON | (_FOR_LANGUAGE if has_text else {})
     sources = {place: runtime.native_dir() / file for place, file in shipped.items()}
     try:

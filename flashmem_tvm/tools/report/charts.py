@@ -8,6 +8,7 @@ from flashmem_tvm.package.program import OperatorClass, Program
 from flashmem_tvm.planner.costs import Goal
 from flashmem_tvm.runtime.records import Span
 from flashmem_tvm.support.units import format_size
+from flashmem_tvm.support.wording import listed
 from flashmem_tvm.tools.report.facts import Holding, Report
 from flashmem_tvm.tools.report.markup import Markup, tag
 
@@ -24,9 +25,8 @@ CLASS_NAMES = {
 
 
 def page_name(program: Program, page: int) -> str:
-    names = program.pages[page].weights
-    more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-    return f"page {page}" + (f": {', '.join(names[:_NAMES_SHOWN])}{more}" if names else "")
+    names = listed(program.pages[page].weights, _NAMES_SHOWN)
+    return f"page {page}: {names}" if names else f"page {page}"
 
 
 def over_time(report: Report) -> Markup:

@@ -11,6 +11,7 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.package.program import Program
 from flashmem_tvm.planner.expert_cache import Route, missed_pages
 from flashmem_tvm.planner.planning import Subject
+from flashmem_tvm.profiling.profile import MAX_READERS
 from flashmem_tvm.runtime import Model
 from flashmem_tvm.runtime.allotment import Needs
 from flashmem_tvm.runtime.pool import Pool
@@ -18,7 +19,7 @@ from flashmem_tvm.support.progress import Progress, track
 
 DEFAULT_PROMPT = "Tell me a long story about a lighthouse keeper, and explain how her lamp works."
 DEFAULT_TOKENS = 128
-_BUDGETS, _READERS, _SEEDED_TOKENS = 12, 8, 8
+_BUDGETS, _SEEDED_TOKENS = 12, 8
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def _simulate(
     program: Program, needs: Needs, room_bytes: int, routes: Sequence[Route], count: int
 ) -> tuple[float, float]:
     """The hit rate and the bytes read of the last `count` tokens."""
-    allotment, counted = needs.spend(program.plan, room_bytes, _READERS), routes[-count:]
+    allotment, counted = needs.spend(program.plan, room_bytes, MAX_READERS), routes[-count:]
     missed = [page for own in missed_pages(program, allotment, routes)[-count:] for page in own]
     streamed = (v.page for v in program.entries[0].visits if v.page not in allotment.kept)
     missed_bytes, streamed_bytes = (

@@ -108,7 +108,6 @@ class Normalise(Declared):
     width: int
     heads: int
     epsilon: float
-    has_gain: bool = True
     has_residual: bool = False
     scale: float = 1.0
     is_gated: bool = False

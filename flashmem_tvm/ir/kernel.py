@@ -31,6 +31,8 @@ TEXTURE_SCOPE = "global.texture-weight"
 VIEW_SCOPE = "global.texture-view"  # of a buffer that is read as one row of texels
 # A multiple of the 64 texels that phones want in a row, and a power of two for cheap addressing.
 PAGE_WIDTH_TEXELS = 256
+# A page of integers is this wide, so that one of 32 MiB is 4,096 texels high.
+INTEGER_PAGE_WIDTH_TEXELS = 2 * PAGE_WIDTH_TEXELS
 _TILE_COUNTS = "flashmem.tile_counts"
 _KIND = "flashmem.kind"
 _OPERANDS = "flashmem.operands"
@@ -95,6 +97,11 @@ class Kernel:
         return next((at for at, each in enumerate(self.inputs) if len(each.shape) > 1), None)
 
     @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        """Those of its results, and then those that it reduces."""
+        return *self.axes, *(each.k for each in self.reductions)
+
+    @property
     def expressions(self) -> list[ir.Expr]:
         tests = [] if self.predicate is None else [self.predicate]
         return [*(each.value for each in self.reductions), self.value, self.index, *tests]
@@ -102,8 +109,7 @@ class Kernel:
     @functools.cached_property
     def sizes(self) -> tuple[Size, ...]:
         """What the size variables of its axes and expressions stand for, in order of first use."""
-        axes = (*self.axes, *(each.k for each in self.reductions))
-        parts = (*(as_index(axis.size) for axis in axes), *self.expressions)
+        parts = (*(as_index(axis.size) for axis in self.all_axes), *self.expressions)
         return tuple(dict.fromkeys(size for each in parts for size in sizes_in(each).values()))
 
     @property

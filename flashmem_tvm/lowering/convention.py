@@ -13,7 +13,7 @@ import numpy as np
 
 from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE
 from flashmem_tvm.ir.sizes import Extent, Size, bound, is_fixed
-from flashmem_tvm.lowering.traits import live_traffic_bytes, traffic_bytes
+from flashmem_tvm.lowering.traffic import live_traffic_bytes, traffic_bytes
 from flashmem_tvm.package.program import Argument, ArgumentKind, Format, Launch, Live
 from flashmem_tvm.schedules import Scheduled
 from flashmem_tvm.schedules.declared import Written

@@ -7,11 +7,10 @@ import numpy as np
 
 from flashmem_tvm.ir.encodings import TEXEL_BYTES, Matrix, Stack
 from flashmem_tvm.ir.expr import ceil_div, round_up
-from flashmem_tvm.ir.kernel import LANES
+from flashmem_tvm.ir.kernel import INTEGER_PAGE_WIDTH_TEXELS, LANES
 from flashmem_tvm.ir.listing import Listing, Vector
 from flashmem_tvm.ir.operands import Storage
 from flashmem_tvm.package.program import Format, SlotClass
-from flashmem_tvm.schedules.writer import INTEGER_PAGE_WIDTH_TEXELS
 
 _IMAGE_ROW_BYTES = INTEGER_PAGE_WIDTH_TEXELS * TEXEL_BYTES
 # A launch costs more than reading a few MiB, so a page holds a layer's largest matrix if it can.

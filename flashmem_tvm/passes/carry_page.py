@@ -12,8 +12,8 @@ from flashmem_tvm.codegen.intrinsics import Intrinsic
 from flashmem_tvm.ir.expr import as_index, cast, ceil_div
 from flashmem_tvm.ir.kernel import LANES, TEXTURE_SCOPE
 from flashmem_tvm.package.program import Format, SlotClass
+from flashmem_tvm.schedules.expressions import QUAD
 
-_QUAD = f"float32x{LANES}"
 # The formats that a kernel can write, and the type in which it reads their pages.
 CARRIED = {Format.FLOAT32: "float32", Format.FLOAT16: "float16", Format.UNORM8: "uint8"}
 
@@ -95,5 +95,5 @@ def _loop(variable: ir.Var, extent: ir.Expr | int, body: tirx.Stmt) -> tirx.For:
 def _read_texel(kind: Format, page: ir.Var, at: ir.Expr) -> ir.Expr:
     """A value that the texture rounds back to the very bits of the page."""
     if kind is not Format.UNORM8:
-        return Intrinsic.LOAD(_QUAD, page, at)
-    return cast(Intrinsic.LOAD(f"uint8x{LANES}", page, at), _QUAD) / tirx.Broadcast(255.0, LANES)
+        return Intrinsic.LOAD(QUAD, page, at)
+    return cast(Intrinsic.LOAD(f"uint8x{LANES}", page, at), QUAD) / tirx.Broadcast(255.0, LANES)

@@ -10,7 +10,8 @@ from flashmem_tvm.codegen.intrinsics import Intrinsic
 from flashmem_tvm.codegen.kernels import generate
 from flashmem_tvm.codegen.targets import TARGETS, Api
 from flashmem_tvm.package.program import Kernel, Program
-from flashmem_tvm.schedules.writer import QUAD, Writer, div, mod, word
+from flashmem_tvm.schedules.expressions import QUAD, div, mod, word
+from flashmem_tvm.schedules.writer import Writer
 
 WIDTH_TEXELS, COPY_GROUP_SIZE = 256, 32
 

@@ -18,9 +18,6 @@ from flashmem_tvm.package.program import ALIGNMENT_BYTES
 from flashmem_tvm.relax_build.loader import executor_library
 from flashmem_tvm.runtime.host import call
 
-# x86-64 code reaches only 2 GiB across a library, and the rest of the library needs some of that.
-MAX_LINKED_BYTES = 1792 << 20
-
 _VERSION = 1  # kVersion in runtime/tvm/executor.cc
 _HEADER_BYTES = 56
 _PLAIN = (string.ascii_letters + string.digits + "/._-").encode()

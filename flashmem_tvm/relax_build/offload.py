@@ -1,7 +1,6 @@
 """`flashmem.transform`: compiles a module's functions, and leaves calls to our executor."""
 
 import functools
-import os
 import secrets
 import tempfile
 from collections.abc import Collection, Sequence
@@ -23,11 +22,10 @@ from flashmem_tvm.relax_build.params import Params, bind_params
 from flashmem_tvm.relax_build.to_graph import leaf_types, leaves, nested, to_graph
 from flashmem_tvm.runtime import inspect
 from flashmem_tvm.runtime.engine import budget_in_bytes, device_choice
-from flashmem_tvm.support.atomic import atomic_write, refuse_overwriting
+from flashmem_tvm.runtime.toolchain import MAX_LINKED_BYTES
+from flashmem_tvm.support.atomic import FilePath, atomic_write, refuse_overwriting
 from flashmem_tvm.support.faults import explaining_faults
 from flashmem_tvm.support.wording import listed
-
-FilePath = str | os.PathLike[str]
 
 _OFFLOADED = "flashmem.offloaded"
 
@@ -153,10 +151,10 @@ def _check_package(package: Path, budget_bytes: int, linked: bool) -> None:
             f"{needed_bytes} ({needed_bytes / (1 << 20):.1f} MiB); "
             + budget_remedy(read_program(package), needed_bytes - budget_bytes)
         )
-    if linked and size_bytes > external.MAX_LINKED_BYTES:
+    if linked and size_bytes > MAX_LINKED_BYTES:
         raise Error(
             f"the package has {size_bytes >> 20} MiB, and a library can hold "
-            f"{external.MAX_LINKED_BYTES >> 20} MiB; give side_file='model.fmem', and ship that "
+            f"{MAX_LINKED_BYTES >> 20} MiB; give side_file='model.fmem', and ship that "
             "file beside the library"
         )
 

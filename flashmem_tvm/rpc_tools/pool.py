@@ -11,9 +11,8 @@ from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
 from flashmem_tvm.rpc_tools.tracker import count_servers, parse_address, queues, request
 from flashmem_tvm.runtime.engine import api_for
-from flashmem_tvm.runtime.pool import Size
 from flashmem_tvm.runtime.toolchain import library
-from flashmem_tvm.support.units import parse_size
+from flashmem_tvm.support.units import Size, parse_size
 
 if TYPE_CHECKING:
     from flashmem_tvm.rpc_tools.host import RemoteHost

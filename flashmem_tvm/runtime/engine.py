@@ -10,9 +10,8 @@ from flashmem_tvm.runtime.host import Host, call, call_for_json, encode_path, lo
 from flashmem_tvm.runtime.model import Model
 from flashmem_tvm.runtime.records import APIS, Device, EngineStats, PackageInfo
 from flashmem_tvm.support.atomic import FilePath
-from flashmem_tvm.support.units import parse_rate, parse_size
+from flashmem_tvm.support.units import Size, parse_rate, parse_size
 
-Size = str | float | None
 _PACKAGE = "a .fmem package"
 
 # The values of flashmem_device_type, flashmem_read_mode and flashmem_upload_route.

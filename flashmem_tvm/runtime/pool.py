@@ -8,8 +8,7 @@ from typing import Protocol
 
 from flashmem_tvm.runtime import Model, load
 from flashmem_tvm.support import page_cache
-
-Size = str | float | None
+from flashmem_tvm.support.units import Size
 
 
 class Pool(Protocol):

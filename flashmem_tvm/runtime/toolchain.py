@@ -16,6 +16,8 @@ from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime import native_dir
 from flashmem_tvm.support.atomic import atomic_write
 
+# x86-64 code reaches only 2 GiB across a library, and the rest of the library needs some of that.
+MAX_LINKED_BYTES = 1792 << 20
 _LOG_LINES = 15
 
 

@@ -9,11 +9,9 @@ from flashmem_tvm.ir.expr import ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.schedules.cache import CacheRows
-from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     QUAD,
     Index,
-    Writer,
     div,
     dot,
     lanes,
@@ -24,6 +22,8 @@ from flashmem_tvm.schedules.writer import (
     total,
     vector,
 )
+from flashmem_tvm.schedules.recipe import Recipe, Sizes
+from flashmem_tvm.schedules.writer import Writer
 
 _ITEMS = 64
 # Work items that share the sum of a head's squares.

@@ -18,12 +18,9 @@ from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.cache import CacheRows
 from flashmem_tvm.schedules.epilogue import capped
-from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.rule import power_of_two_above
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     QUAD,
     Index,
-    Writer,
     div,
     dot,
     lanes,
@@ -36,6 +33,9 @@ from flashmem_tvm.schedules.writer import (
     total,
     vector,
 )
+from flashmem_tvm.schedules.recipe import Recipe, Sizes
+from flashmem_tvm.schedules.rule import power_of_two_above
+from flashmem_tvm.schedules.writer import Writer
 
 # Stands for the score of a position that a query does not see. Infinity would give NaN.
 LOWEST_SCORE = -1e30

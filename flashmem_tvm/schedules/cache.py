@@ -6,9 +6,8 @@ from tvm import ir, tirx
 
 from flashmem_tvm.ir.declared import Cache, CacheType
 from flashmem_tvm.ir.kernel import LANES
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     Index,
-    Writer,
     bits_as,
     lanes,
     largest,
@@ -19,6 +18,7 @@ from flashmem_tvm.schedules.writer import (
     vector,
     word,
 )
+from flashmem_tvm.schedules.writer import Writer
 
 _TYPES = {CacheType.FP32: "float32", CacheType.FP16: "float16", CacheType.INT8: "uint32"}
 _LARGEST_HALF = 65504.0

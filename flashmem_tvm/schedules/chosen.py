@@ -12,10 +12,11 @@ from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.decoding import QUADS, Block, EncodedRows
 from flashmem_tvm.schedules.direct_product import product_recipe
+from flashmem_tvm.schedules.expressions import Index, div, integer, least, mod
 from flashmem_tvm.schedules.product import Band, Product, Tiling
 from flashmem_tvm.schedules.recipe import Recipe, Sizes
 from flashmem_tvm.schedules.vector_product import Task, VectorProduct
-from flashmem_tvm.schedules.writer import Index, Lanes, Writer, div, integer, least, mod
+from flashmem_tvm.schedules.writer import Lanes, Writer
 
 _ITEMS = 64
 

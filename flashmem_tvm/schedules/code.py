@@ -36,9 +36,9 @@ from flashmem_tvm.ir.kernel import LANES, PAGE_WIDTH_TEXELS, TEXTURE_SCOPE, VIEW
 from flashmem_tvm.ir.narrow import compute_dtype
 from flashmem_tvm.ir.size_vars import sizes_in
 from flashmem_tvm.ir.sizes import Extent, Size, bound
+from flashmem_tvm.schedules.expressions import HALF_QUAD, QUAD
 from flashmem_tvm.schedules.indexing import COMPARISONS, WITH_SIZES, Indexing, is_about_indices
 from flashmem_tvm.schedules.operands import decoded
-from flashmem_tvm.schedules.writer import HALF_QUAD, QUAD
 
 Values = Mapping[ir.Var, ir.Expr | int]
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.BitwiseNot)

@@ -10,11 +10,8 @@ from flashmem_tvm.codegen.intrinsics import Intrinsic
 from flashmem_tvm.ir.encodings import BLOCK, TEXEL_BYTES, Encoding, Field, Scaling
 from flashmem_tvm.ir.expr import ceil_div, dtype_of
 from flashmem_tvm.ir.kernel import LANES
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     Index,
-    Lanes,
-    Memory,
-    Writer,
     bits_as,
     div,
     lanes,
@@ -25,6 +22,7 @@ from flashmem_tvm.schedules.writer import (
     vector,
     word,
 )
+from flashmem_tvm.schedules.writer import Lanes, Memory, Writer
 
 QUADS = BLOCK // LANES  # in a block
 _EVERY_BYTE = 0x01010101

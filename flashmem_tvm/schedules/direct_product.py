@@ -15,10 +15,7 @@ from flashmem_tvm.ir import declared
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.schedules.decoding import QUADS, Block, EncodedRows
 from flashmem_tvm.schedules.epilogue import finish
-from flashmem_tvm.schedules.product import Band, Product, Staging, Tiling
-from flashmem_tvm.schedules.writer import (
-    Array,
-    Writer,
+from flashmem_tvm.schedules.expressions import (
     bits_as,
     div,
     dot,
@@ -29,6 +26,8 @@ from flashmem_tvm.schedules.writer import (
     real,
     spread,
 )
+from flashmem_tvm.schedules.product import Band, Product, Staging, Tiling
+from flashmem_tvm.schedules.writer import Array, Writer
 
 
 def product_recipe(

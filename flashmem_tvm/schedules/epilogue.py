@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 
 from flashmem_tvm.ir.declared import Activation, Clamp, Product
-from flashmem_tvm.schedules.writer import Index, Writer, div, lanes, real, vector
+from flashmem_tvm.schedules.expressions import Index, div, lanes, real, vector
+from flashmem_tvm.schedules.writer import Writer
 
 
 def activated(x: ir.Expr, activation: Activation) -> ir.Expr:

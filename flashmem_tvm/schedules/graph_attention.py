@@ -20,9 +20,9 @@ from flashmem_tvm.ir.expr import as_index, ceil_div, replaced
 from flashmem_tvm.ir.kernel import LANES, Kind, samples
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.code import Code, lane_of, pack
+from flashmem_tvm.schedules.expressions import QUAD, lanes, largest, real, spread, total
 from flashmem_tvm.schedules.graph_attention_cost import Tiling, estimate
 from flashmem_tvm.schedules.rule import Rule, Setting, power_of_two_above
-from flashmem_tvm.schedules.writer import QUAD, lanes, largest, real, spread, total
 
 _MIN_ITEMS = 32
 _MAX_SLICE_QUADS = 16

@@ -39,13 +39,13 @@ from flashmem_tvm.ir.sizes import Extent, Shape
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules import matmul_cost, phone_cost
 from flashmem_tvm.schedules.code import Code
+from flashmem_tvm.schedules.expressions import HALF_QUAD, QUAD
 from flashmem_tvm.schedules.matmul_cost import QUAD_BYTES, UNROLLED, Problem, Sizes, Tiling
 from flashmem_tvm.schedules.matmul_group import Group
 from flashmem_tvm.schedules.matmul_phone import PhoneGroup
 from flashmem_tvm.schedules.matmul_staged import StagedGroup
 from flashmem_tvm.schedules.rule import TEXTURED, Rule, Setting, without_textures
 from flashmem_tvm.schedules.runs import period_of
-from flashmem_tvm.schedules.writer import HALF_QUAD, QUAD
 
 _PAIRED = "paired"
 # A second tiling doubles the code that the driver must compile, and small runs keep the larger

@@ -12,8 +12,8 @@ from flashmem_tvm.ir.expr import as_index, cast, ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Size, bound
 from flashmem_tvm.schedules.code import Code, lane_of, pack
+from flashmem_tvm.schedules.expressions import QUAD
 from flashmem_tvm.schedules.matmul_cost import Tiling
-from flashmem_tvm.schedules.writer import QUAD
 
 Place = dict[ir.Var, ir.Expr]
 _ZERO = tirx.const(0, "float32")

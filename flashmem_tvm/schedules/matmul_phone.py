@@ -10,10 +10,10 @@ from flashmem_tvm.ir.expr import as_index, cast, ceil_div, dtype_of
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Size, bound
 from flashmem_tvm.schedules.code import pack
+from flashmem_tvm.schedules.expressions import QUAD, real, spread
 from flashmem_tvm.schedules.matmul_group import Group
 from flashmem_tvm.schedules.phone_cost import Inner
 from flashmem_tvm.schedules.runs import Runs, factored
-from flashmem_tvm.schedules.writer import QUAD, real, spread
 
 Places = Sequence[dict[ir.Var, ir.Expr]]
 

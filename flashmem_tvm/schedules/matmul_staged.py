@@ -9,10 +9,10 @@ from flashmem_tvm.ir.expr import as_index, ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Size, bound
 from flashmem_tvm.schedules.code import lane_of, pack
+from flashmem_tvm.schedules.expressions import spread
 from flashmem_tvm.schedules.indexing import is_about_indices
 from flashmem_tvm.schedules.matmul_cost import UNROLLED
 from flashmem_tvm.schedules.matmul_group import Group
-from flashmem_tvm.schedules.writer import spread
 
 
 class StagedGroup(Group):

@@ -9,8 +9,9 @@ from flashmem_tvm.ir import noise
 from flashmem_tvm.ir.expr import ceil_div
 from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Extent
+from flashmem_tvm.schedules.expressions import real, word
 from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.writer import Writer, real, word
+from flashmem_tvm.schedules.writer import Writer
 
 _ITEMS = 64
 _ROUNDS = 10

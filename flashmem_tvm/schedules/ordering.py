@@ -11,8 +11,9 @@ from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.ir.stage import Reducer
 from flashmem_tvm.package.program import OperatorClass
+from flashmem_tvm.schedules.expressions import div, integer, lanes, least, mod, most, real
 from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.writer import Array, Writer, div, integer, lanes, least, mod, most, real
+from flashmem_tvm.schedules.writer import Array, Writer
 
 _ITEMS = 64
 _REDUCERS = {"add": Reducer.SUM, "mul": Reducer.PRODUCT, "max": Reducer.MAX, "min": Reducer.MIN}

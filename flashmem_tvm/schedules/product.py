@@ -15,15 +15,10 @@ from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.decoding import QUADS, Block, EncodedRows
 from flashmem_tvm.schedules.epilogue import finish
-from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     HALF_QUAD,
     QUAD,
-    Array,
     Index,
-    Lanes,
-    Memory,
-    Writer,
     div,
     dot,
     lanes,
@@ -35,6 +30,8 @@ from flashmem_tvm.schedules.writer import (
     vector,
     word,
 )
+from flashmem_tvm.schedules.recipe import Recipe, Sizes
+from flashmem_tvm.schedules.writer import Array, Lanes, Memory, Writer
 
 # Neighbours in a group cover this many teams' rows, and then go on to other tokens.
 _ACROSS = 8

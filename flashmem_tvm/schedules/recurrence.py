@@ -10,11 +10,8 @@ from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.epilogue import activated
-from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     QUAD,
-    Array,
-    Writer,
     div,
     dot,
     lanes,
@@ -25,6 +22,8 @@ from flashmem_tvm.schedules.writer import (
     total,
     vector,
 )
+from flashmem_tvm.schedules.recipe import Recipe, Sizes
+from flashmem_tvm.schedules.writer import Array, Writer
 
 _ITEMS = 64
 _STAGED_BYTES = 8 << 10

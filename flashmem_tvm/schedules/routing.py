@@ -9,13 +9,8 @@ from flashmem_tvm.ir.kernel import LANES
 from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.epilogue import activated
-from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.rowwise import Elementwise
-from flashmem_tvm.schedules.rule import power_of_two_above
-from flashmem_tvm.schedules.writer import (
-    Array,
+from flashmem_tvm.schedules.expressions import (
     Index,
-    Writer,
     div,
     integer,
     largest,
@@ -24,6 +19,10 @@ from flashmem_tvm.schedules.writer import (
     spread,
     total,
 )
+from flashmem_tvm.schedules.recipe import Recipe, Sizes
+from flashmem_tvm.schedules.rowwise import Elementwise
+from flashmem_tvm.schedules.rule import power_of_two_above
+from flashmem_tvm.schedules.writer import Array, Writer
 
 _LOWEST = float(np.finfo(np.float32).min)
 _ITEMS, _UNROLL = 64, 16

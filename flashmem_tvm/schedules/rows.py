@@ -38,7 +38,7 @@ class Rows(Rule):
 
     def default(self) -> Setting:
         kernel = self.kernel
-        axes = (*kernel.axes, *(each.k for each in kernel.reductions))
+        axes = kernel.all_axes
         b, m, *lengths = typical(samples([axis.size for axis in axes]))
         quads = ceil_div(max(lengths), LANES)
         # Few rows need the widest teams to fill the device; many do better with fewer barriers.

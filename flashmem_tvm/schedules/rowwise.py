@@ -13,11 +13,8 @@ from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.decoding import QUADS, Block, EncodedRows
 from flashmem_tvm.schedules.epilogue import activated
-from flashmem_tvm.schedules.recipe import K, Recipe, Sizes
-from flashmem_tvm.schedules.rule import power_of_two_above
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     Index,
-    Writer,
     bits_as,
     div,
     dot,
@@ -32,6 +29,9 @@ from flashmem_tvm.schedules.writer import (
     vector,
     word,
 )
+from flashmem_tvm.schedules.recipe import K, Recipe, Sizes
+from flashmem_tvm.schedules.rule import power_of_two_above
+from flashmem_tvm.schedules.writer import Writer
 
 _ITEMS = 64
 _FAN_IN = 16
@@ -212,8 +212,7 @@ class Normalise(Recipe[declared.Normalise]):
             factor = w.let(tirx.rsqrt(mean + real(kernel.epsilon)), "factor")
             with w.shared_loop(quads) as quad:
                 value = x.load(first + quad, LANES) * spread(factor)
-                if kernel.has_gain:
-                    value *= w.memory("gain").load(quad, LANES)
+                value *= w.memory("gain").load(quad, LANES)
                 if kernel.is_gated:
                     gates = lanes(w.memory("gate").load(start("gate") + quad, LANES))
                     value *= vector([activated(each, declared.Activation.SILU) for each in gates])

@@ -58,7 +58,7 @@ class Rule(ABC):
     def workload(self) -> str:
         """A name that kernels share when they are best scheduled alike, in whatever model."""
         kernel = self.kernel
-        axes = (*kernel.axes, *(each.k for each in kernel.reductions))
+        axes = kernel.all_axes
         sizes = "x".join(str(axis.extent) for axis in axes)
         half = "+half" * self.target.capabilities.half_arithmetic
         api = "+vulkan" * (self.target.api is Api.VULKAN)

@@ -14,20 +14,9 @@ from flashmem_tvm.ir.expr import ceil_div
 from flashmem_tvm.ir.selection import KEY_BYTES
 from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
+from flashmem_tvm.schedules.expressions import Index, bits_as, div, integer, least, mod, real, word
 from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.writer import (
-    Array,
-    Index,
-    Memory,
-    Writer,
-    bits_as,
-    div,
-    integer,
-    least,
-    mod,
-    real,
-    word,
-)
+from flashmem_tvm.schedules.writer import Array, Memory, Writer
 
 # A key orders tokens as the selection does: its upper half is the logit, and its lower the token.
 KEY = "uint64"

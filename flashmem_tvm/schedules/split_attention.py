@@ -13,13 +13,9 @@ from flashmem_tvm.schedules.append import NewHeads, bundle_size
 from flashmem_tvm.schedules.attention import LOWEST_SCORE
 from flashmem_tvm.schedules.cache import CacheRows
 from flashmem_tvm.schedules.epilogue import capped
-from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.rule import power_of_two_above
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     QUAD,
-    Array,
     Index,
-    Writer,
     div,
     lanes,
     largest,
@@ -30,6 +26,9 @@ from flashmem_tvm.schedules.writer import (
     total,
     vector,
 )
+from flashmem_tvm.schedules.recipe import Recipe, Sizes
+from flashmem_tvm.schedules.rule import power_of_two_above
+from flashmem_tvm.schedules.writer import Array, Writer
 
 Part = tuple[ir.Expr, ir.Expr, ir.Expr]  # a weighted sum, its largest score, and its weights' sum
 _STRIDE = SPLIT_POSITIONS + 1  # of one query's scores, so that queries use different banks

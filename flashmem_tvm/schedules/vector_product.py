@@ -20,15 +20,9 @@ from flashmem_tvm.ir.sizes import Extent
 from flashmem_tvm.package.program import OperatorClass
 from flashmem_tvm.schedules.decoding import QUADS, Block, EncodedRows
 from flashmem_tvm.schedules.epilogue import finish
-from flashmem_tvm.schedules.recipe import Recipe, Sizes
-from flashmem_tvm.schedules.split_attention import join_share
-from flashmem_tvm.schedules.writer import (
+from flashmem_tvm.schedules.expressions import (
     QUAD,
-    Array,
     Index,
-    Lanes,
-    Memory,
-    Writer,
     div,
     dot,
     lanes,
@@ -38,6 +32,9 @@ from flashmem_tvm.schedules.writer import (
     spread,
     total,
 )
+from flashmem_tvm.schedules.recipe import Recipe, Sizes
+from flashmem_tvm.schedules.split_attention import join_share
+from flashmem_tvm.schedules.writer import Array, Lanes, Memory, Writer
 
 # Room for the partial sums, beside a normalised token.
 _SUMS_BYTES = 6 << 10

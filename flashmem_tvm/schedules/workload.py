@@ -15,7 +15,7 @@ from flashmem_tvm.ir.size_vars import size_of
 
 def describe(kernel: Kernel) -> str:
     """It leaves out an epilogue, which is a small part of a kernel that has a reduction."""
-    axes = (*kernel.axes, *(each.k for each in kernel.reductions))
+    axes = kernel.all_axes
     variables = [*(each.var for each in (*axes, *kernel.tile_axes))]
     variables += (each.result for each in kernel.reductions)
     names = {variable: f"v{at}" for at, variable in enumerate(variables)}

@@ -6,6 +6,8 @@ from fractions import Fraction
 
 from flashmem_tvm.errors import Error
 
+# As a user may give it: in bytes, as text with a unit, or not at all.
+Size = str | float | None
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)(e\d{1,2})?\s*(?:([kmgt])(ib|i|b)?|b|bytes?)?", re.ASCII)
 _LIMIT_BYTES = 1 << 62
 

@@ -10,13 +10,11 @@ from flashmem_tvm import runtime
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.language import is_language
-from flashmem_tvm.runtime.toolchain import build, library
+from flashmem_tvm.runtime.toolchain import MAX_LINKED_BYTES, build, library
 from flashmem_tvm.support.atomic import atomic_write, refuse_overwriting
 from flashmem_tvm.support.units import format_size
 from flashmem_tvm.tools.doctor import PROGRAM, target_of, write_doctor
 
-# x86-64 code reaches only 2 GiB across a library, and the rest of the library needs some of that.
-_MAX_EMBEDDED_BYTES = 1792 << 20
 # The shipped files that every export has, by their place in it.
 _COMMON = {
     "include/flashmem.h": "include/flashmem.h",
@@ -98,10 +96,10 @@ def _refuse_two_texts(folder: Path, has_library: bool, has_model: bool) -> None:
 
 def _embed(package: Path, has_text: bool, toolchain: str | None, scratch: Path) -> dict[str, Path]:
     """The model's library and its header, by their place in the export."""
-    if (size_bytes := package.stat().st_size) > _MAX_EMBEDDED_BYTES:
+    if (size_bytes := package.stat().st_size) > MAX_LINKED_BYTES:
         raise Error(
             f"{package} has {format_size(size_bytes)} and a library holds at most "
-            f"{format_size(_MAX_EMBEDDED_BYTES)}; export it without --embed"
+            f"{format_size(MAX_LINKED_BYTES)}; export it without --embed"
         )
     name, project = _model_name(package), runtime.native_dir() / "export"
     (scratch / "package.fmem").symlink_to(package.absolute())

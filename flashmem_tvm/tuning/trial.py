@@ -6,36 +6,23 @@ import math
 import os
 import statistics
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import ml_dtypes
 import numpy as np
 from tvm import ir, tirx
 
-from flashmem_tvm.codegen.opencl import prelude
 from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir import sizes
-from flashmem_tvm.ir.expr import round_up, shape_of, substitute
+from flashmem_tvm.ir.expr import shape_of, substitute
 from flashmem_tvm.ir.kernel import TEXTURE_SCOPE, Kernel, read_kernel, write_kernel
 from flashmem_tvm.ir.size_vars import sizes_in, variable_for
-from flashmem_tvm.ir.weights import Weight
-from flashmem_tvm.lowering.arena import ALIGNMENT_BYTES
-from flashmem_tvm.lowering.convention import Place, launch_of
-from flashmem_tvm.lowering.terms import Terms
-from flashmem_tvm.package import program
-from flashmem_tvm.package.file import Writer
-from flashmem_tvm.package.program import ArgumentKind
-from flashmem_tvm.passes.pack_pages import PageLayout, slot_class_for
 from flashmem_tvm.runtime.pool import LocalPool, Pool
-from flashmem_tvm.schedules import Scheduled, rule_for, schedule
+from flashmem_tvm.schedules import rule_for, schedule
 from flashmem_tvm.schedules.rule import Setting
+from flashmem_tvm.tuning.trial_package import Values, write_trial
 
-# A value for each variable of a run.
-Values = Mapping[sizes.Variable, int]
-
-_REPEATS = 9
 _SIZE_VARIABLES = "flashmem.size_variables"
 # Settings differ only in the order of their sums.
 _TOLERANCE = 1e-4
@@ -73,9 +60,7 @@ class Subject:
         """The sizes of its axes in the run, if they can vary."""
         if not self.stand_for:
             return ()
-        kernel = self.kernel()
-        axes = (*kernel.axes, *(each.k for each in kernel.reductions))
-        return tuple(int(sizes.evaluate(axis.size, self.values)) for axis in axes)
+        return tuple(int(sizes.evaluate(axis.size, self.values)) for axis in self.kernel().all_axes)
 
 
 def measure(
@@ -126,83 +111,3 @@ def _agrees(result: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     result, expected = result.astype(np.float64), expected.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     return bool(np.allclose(result, expected, rtol=0, atol=tolerance * scale, equal_nan=True))
-
-
-def write_trial(
-    file: BinaryIO,
-    target: Target,
-    trials: Sequence[tuple[Scheduled, Values]],
-    arrays: list[np.ndarray],
-    repeats: int = _REPEATS,
-) -> dict[str, np.ndarray]:
-    """A package with an entry for each trial of one kernel, and its inputs.
-
-    The output is an input too, since a tile writes only part of it.
-    """
-    writer, kernel = Writer(file), trials[0][0].kernel
-    pages: list[program.Page] = []
-    classes: list[program.SlotClass] = []
-    tensors: list[program.Tensor] = []
-    places: list[Place] = []
-    inputs, arena_bytes = {}, 0
-    for number, (buffer, array) in enumerate(
-        zip((*kernel.inputs, kernel.output), arrays, strict=True)
-    ):
-        if buffer.scope() == TEXTURE_SCOPE:
-            weight = Weight.from_array("tile", array)
-            slot_class = slot_class_for(
-                weight, True, round_up(array.nbytes, program.ALIGNMENT_BYTES)
-            )
-            layout = PageLayout(slot_class, array.nbytes, {"tile": 0})
-            places.append(Place(ArgumentKind.PAGE, 0, len(pages)))
-            pages.append(writer.add_page(len(classes), layout.assemble({"tile": weight})))
-            classes.append(slot_class)
-            continue
-        inputs[f"x{number}"] = array
-        tensors.append(program.Tensor(f"x{number}", array.dtype.name, array.shape, arena_bytes))
-        places.append(Place(ArgumentKind.ARENA, arena_bytes))
-        arena_bytes += round_up(array.nbytes, ALIGNMENT_BYTES)
-    tile = [axis.extent - 1 for axis in kernel.tile_axes]
-    output = program.Tensor("y", tensors[-1].dtype, tensors[-1].shape, tensors[-1].arena_offset)
-    kernels = list(dict.fromkeys(each.code for each, _ in trials))
-    visits = tuple(program.Visit(page, 0, repeats - 1) for page in range(len(pages)))
-
-    def entry(number: int, each: Scheduled, at: Values) -> program.Entry:
-        terms = Terms()  # A trial has one set of sizes, so its terms are constants.
-
-        def term_for(size: sizes.Extent) -> int:
-            return terms.term(int(sizes.evaluate(size, at)))
-
-        launches = (launch_of(each, kernels.index(each.code), places, tile, term_for),) * repeats
-        return program.Entry(
-            str(number),
-            arena_bytes,
-            tuple(tensors),
-            (output,),
-            (),
-            (),
-            visits,
-            launches,
-            terms=terms.terms,
-        )
-
-    entries = tuple(entry(number, *each) for number, each in enumerate(trials))
-    plan = program.Plan(0, tuple(range(len(pages))))
-    writer.finish(
-        program.Program(
-            target.name,
-            0,
-            writer.chunk_bytes,
-            0,
-            prelude(target),
-            tuple(kernels),
-            tuple(classes),
-            tuple(pages),
-            (),
-            entries,
-            plan,
-            half_arithmetic=target.capabilities.half_arithmetic,
-            launch_flops=target.launch_flops,
-        )
-    )
-    return inputs

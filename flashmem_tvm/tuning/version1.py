@@ -40,7 +40,7 @@ def workload(rule: Rule) -> str | None:
             )
         kernel = kernel.with_loads(operand.elements, functools.partial(_element, kernel, operand))
     expressions = [each.value for each in kernel.reductions] or [kernel.value]
-    axes = (*kernel.axes, *(each.k for each in kernel.reductions))
+    axes = kernel.all_axes
     sizes = "x".join(str(axis.extent) for axis in axes)
     buffers = [(str(at.source.dtype), at.source.scope()) for e in expressions for at in loads_in(e)]
     name = target.name + "+half" * target.capabilities.half_arithmetic

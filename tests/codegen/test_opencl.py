@@ -13,7 +13,7 @@ from flashmem_tvm.codegen.targets import TARGETS
 from flashmem_tvm.ir.expr import Axis, cast, dtype_of, load, new_buffer
 from flashmem_tvm.ir.kernel import Kernel
 from flashmem_tvm.schedules import rule_for, schedule
-from flashmem_tvm.tuning.trial import write_trial
+from flashmem_tvm.tuning.trial_package import write_trial
 
 TARGET = TARGETS["gpu"]
 

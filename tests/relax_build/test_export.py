@@ -113,7 +113,7 @@ def test_a_side_file_is_found_beside_the_moved_library(tmp_path):
 
 
 def test_a_package_too_large_to_link_asks_for_a_side_file(monkeypatch):
-    monkeypatch.setattr("flashmem_tvm.relax_build.external.MAX_LINKED_BYTES", W.nbytes)
+    monkeypatch.setattr("flashmem_tvm.relax_build.offload.MAX_LINKED_BYTES", W.nbytes)
     with pytest.raises(Error, match="give side_file="):
         transform()(small())
 

@@ -35,7 +35,7 @@ from flashmem_tvm.ir.expr import (
 from flashmem_tvm.ir.kernel import Kernel, Kind, Reduction, read_kernel, write_kernel
 from flashmem_tvm.ir.stage import Reducer
 from flashmem_tvm.schedules import matmul, rule_for, schedule
-from flashmem_tvm.tuning.trial import write_trial
+from flashmem_tvm.tuning.trial_package import write_trial
 from tests.schedules.sweep import is_small
 
 SMALL_GPU = dataclasses.replace(TARGETS["gpu"], cores=2, busy_items=256, max_group_size=64)

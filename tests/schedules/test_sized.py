@@ -9,7 +9,7 @@ from tvm import relax
 from flashmem_tvm.codegen.targets import TARGETS
 from flashmem_tvm.ir import sizes
 from flashmem_tvm.ir.kernel import write_kernel
-from flashmem_tvm.lowering.traits import live_traffic_bytes, traffic_bytes
+from flashmem_tvm.lowering.traffic import live_traffic_bytes, traffic_bytes
 from flashmem_tvm.schedules import RULES, rule_for, schedule
 from tests.schedules import sized
 from tests.schedules.test_rules import under_oclgrind

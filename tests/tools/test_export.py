@@ -154,7 +154,7 @@ def test_a_failed_export_says_why_and_writes_nothing(tmp_path, tiny, monkeypatch
     for embed in (False, True):
         with pytest.raises(Error, match="the toolchain no-such-compiler was not found"):
             export(tiny.path, folder, embed=embed, toolchain="no-such-compiler")
-    monkeypatch.setattr("flashmem_tvm.tools.export._MAX_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr("flashmem_tvm.tools.export.MAX_LINKED_BYTES", 1000)
     with pytest.raises(Error, match="export it without --embed"):
         export(tiny.path, folder, embed=True)
     assert not folder.exists()

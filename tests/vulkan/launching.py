@@ -6,9 +6,9 @@ import tempfile
 import numpy as np
 
 import flashmem_tvm as flashmem
+from flashmem_tvm.ir.kernel import INTEGER_PAGE_WIDTH_TEXELS
 from flashmem_tvm.package import program as p
 from flashmem_tvm.package.file import Writer
-from flashmem_tvm.schedules.writer import INTEGER_PAGE_WIDTH_TEXELS
 
 _ROW_BYTES = 16 * INTEGER_PAGE_WIDTH_TEXELS
 engine = functools.cache(lambda: flashmem.Engine(api="vulkan", readers=1))

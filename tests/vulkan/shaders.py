@@ -11,7 +11,8 @@ from flashmem_tvm.codegen.kernels import generate
 from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.ir.expr import cast
 from flashmem_tvm.ir.kernel import TEXTURE_SCOPE
-from flashmem_tvm.schedules.writer import QUAD, WORDS, Writer, bits_as, spread, word
+from flashmem_tvm.schedules.expressions import QUAD, WORDS, bits_as, spread, word
+from flashmem_tvm.schedules.writer import Writer
 
 _MODULUS = 251
 _POINTERS = {

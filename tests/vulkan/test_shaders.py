@@ -16,7 +16,7 @@ from flashmem_tvm.ir.expr import cast
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.schedules import rule_for, schedule
 from flashmem_tvm.tools.kernel_sources import write_kernels
-from flashmem_tvm.tuning.trial import write_trial
+from flashmem_tvm.tuning.trial_package import write_trial
 from tests.codegen.test_opencl import mapping
 from tests.frontends.harness import floats
 from tests.vulkan.spy import ROLES

@@ -108,7 +108,7 @@ class Net:
             return x
         width, y = whole_quads(len(norm.gain), "a norm's width"), self.rows(x.width)
         kernel = declared.Normalise(
-            width, x.width // width, norm.epsilon, True, residual is not None, scale, bool(gate)
+            width, x.width // width, norm.epsilon, residual is not None, scale, bool(gate)
         )
         gain = self.stock.vector((norm, factor), norm.gain * np.float32(factor))
         self.call(kernel, {"x": x, "y": y, "gain": gain, "residual": residual, "gate": gate})

@@ -69,7 +69,7 @@ def _reach(kernel: Kernel, rows: Axis, indices: list[ir.Expr]) -> Reach | None:
 
 def _with_period(kernel: Kernel, rows: Axis, indices: list[ir.Expr], period: int) -> Reach | None:
     turn, within = Axis.new("turn", ceil_div(rows.extent, period)), Axis.new("within", period)
-    others = {*kernel.axes, *kernel.tile_axes, *(each.k for each in kernel.reductions)}
+    others = {*kernel.all_axes, *kernel.tile_axes}
     analyzer = analyzer_for([turn, within, *others])
     steps, ends = set(), []
     for index in indices:

@@ -14,9 +14,9 @@ from flashmem_tvm.package.course import specialise
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.profiling.traces import follow
 from flashmem_tvm.runtime.engine import api_for
-from flashmem_tvm.runtime.pool import LocalPool, Pool, Size
+from flashmem_tvm.runtime.pool import LocalPool, Pool
 from flashmem_tvm.support.progress import Progress, track
-from flashmem_tvm.support.units import parse_rate, parse_size
+from flashmem_tvm.support.units import Size, parse_rate, parse_size
 from flashmem_tvm.tools.bench.fresh_process import Probe, Setup, probe_locally, probe_remotely
 from flashmem_tvm.tools.bench.read_floor import best_read_ms, bytes_needed
 

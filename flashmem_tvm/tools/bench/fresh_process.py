@@ -15,9 +15,9 @@ import numpy as np
 
 from flashmem_tvm.errors import Error
 from flashmem_tvm.runtime import Engine, Model
-from flashmem_tvm.runtime.pool import Size
 from flashmem_tvm.support import npz, quick_start
 from flashmem_tvm.support.page_cache import cache, evict
+from flashmem_tvm.support.units import Size
 from flashmem_tvm.tools.bench.meters import MemoryMeter, NvidiaCards
 
 Arrays = dict[str, np.ndarray]

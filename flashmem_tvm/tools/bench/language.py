@@ -10,10 +10,10 @@ import numpy as np
 from flashmem_tvm.errors import Error
 from flashmem_tvm.package.language import LanguageInfo
 from flashmem_tvm.runtime import ConversationStats, ModelStats
-from flashmem_tvm.runtime.pool import Pool, Size
+from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.runtime.sample_inputs import sample_inputs
 from flashmem_tvm.support.progress import Progress, track
-from flashmem_tvm.support.units import parse_size
+from flashmem_tvm.support.units import Size, parse_size
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 64
 

@@ -14,7 +14,8 @@ from flashmem_tvm.package.program import SEED_INPUT
 from flashmem_tvm.package.provenance import Provenance
 from flashmem_tvm.runtime import Device
 from flashmem_tvm.runtime.inputs import match_inputs
-from flashmem_tvm.runtime.pool import Pool, Size
+from flashmem_tvm.runtime.pool import Pool
+from flashmem_tvm.support.units import Size
 from flashmem_tvm.tools.check.accuracy import Agreement, compare
 from flashmem_tvm.tools.check.decoding import Arrays, DecoderReference, Run, run_texts
 from flashmem_tvm.tools.check.reference import reference_layers, run_reference

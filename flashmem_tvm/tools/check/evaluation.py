@@ -40,8 +40,7 @@ def _states(decoder: d.Decoder, ids: np.ndarray) -> np.ndarray:
         own = values(extra.table, ids) * extra.table_scale
         own += norm(extra.norm, _linear(extra.projection, x))
         inputs = np.split(own, len(decoder.layers), axis=1)
-    blocks = (branch.block for layer in decoder.layers for branch in layer.branches)
-    shared = {each.shares for each in blocks if isinstance(each, d.Attention)}
+    shared = {each.shares for each in decoder.blocks if isinstance(each, d.Attention)}
     caches: dict[int, tuple[np.ndarray, np.ndarray]] = {}
     for at, layer in enumerate(decoder.layers):
         for branch in layer.branches:

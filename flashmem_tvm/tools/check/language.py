@@ -15,9 +15,10 @@ from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.provenance import Provenance
 from flashmem_tvm.runtime import Device
 from flashmem_tvm.runtime.conversation import Conversation
-from flashmem_tvm.runtime.pool import Pool, Size
+from flashmem_tvm.runtime.pool import Pool
 from flashmem_tvm.support.notices import notify
 from flashmem_tvm.support.progress import Progress, track
+from flashmem_tvm.support.units import Size
 from flashmem_tvm.tools.check import evaluation
 from flashmem_tvm.tools.check.accuracy import compare
 from flashmem_tvm.tools.check.checking import TOLERANCES, Verdict

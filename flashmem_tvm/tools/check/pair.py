@@ -9,7 +9,8 @@ from flashmem_tvm.frontends.pair import find_pair
 from flashmem_tvm.package.file import read_program
 from flashmem_tvm.package.provenance import Provenance
 from flashmem_tvm.runtime.inputs import match_inputs
-from flashmem_tvm.runtime.pool import Pool, Size
+from flashmem_tvm.runtime.pool import Pool
+from flashmem_tvm.support.units import Size
 from flashmem_tvm.tools.check.accuracy import compare
 from flashmem_tvm.tools.check.checking import TOLERANCES, Verdict
 from flashmem_tvm.tools.check.reference import Arrays, OnnxReference

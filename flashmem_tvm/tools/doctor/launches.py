@@ -11,6 +11,7 @@ from flashmem_tvm.codegen.targets import Target
 from flashmem_tvm.ir.declared import Declared
 from flashmem_tvm.ir.encodings import TEXEL_BYTES
 from flashmem_tvm.ir.expr import round_up
+from flashmem_tvm.ir.kernel import INTEGER_PAGE_WIDTH_TEXELS
 from flashmem_tvm.ir.sizes import bound
 from flashmem_tvm.lowering.arena import ALIGNMENT_BYTES
 from flashmem_tvm.lowering.convention import Place, declared_launch_of
@@ -18,7 +19,6 @@ from flashmem_tvm.package import program
 from flashmem_tvm.package.file import Writer
 from flashmem_tvm.package.program import ArgumentKind
 from flashmem_tvm.schedules.declared import write_declared
-from flashmem_tvm.schedules.writer import INTEGER_PAGE_WIDTH_TEXELS
 from flashmem_tvm.tools.doctor.check import Check, attachments
 
 Arrays = Mapping[str, np.ndarray]

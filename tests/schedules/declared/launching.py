@@ -14,8 +14,8 @@ import pytest
 from flashmem_tvm.codegen.opencl import prelude
 from flashmem_tvm.codegen.targets import TARGETS
 from flashmem_tvm.ir.encodings import TEXEL_BYTES
+from flashmem_tvm.ir.kernel import INTEGER_PAGE_WIDTH_TEXELS
 from flashmem_tvm.schedules.declared import write_declared
-from flashmem_tvm.schedules.writer import INTEGER_PAGE_WIDTH_TEXELS
 from tests.vulkan import launching as vulkan
 from tests.vulkan.mode import ON_VULKAN
 

@@ -26,7 +26,7 @@ from tests.schedules.declared.launching import (
     [
         Normalise(1100, 1, 1e-6),
         Normalise(12, 3, 0.1, has_residual=True, scale=0.5, is_gated=True),
-        Normalise(128, 2, 1e-5, has_gain=False),
+        Normalise(128, 2, 1e-5),
     ],
 )
 def test_each_head_is_normalised(kernel, target):
@@ -34,7 +34,7 @@ def test_each_head_is_normalised(kernel, target):
     rows = {"x": x, "residual": residual, "gate": gate, "y": blank(*x.shape)}
     rows, gain = {name: with_gaps(each) for name, each in rows.items()}, normal(kernel.width)
     launch(kernel, target, rows | {"gain": gain}, tokens=2)
-    y = evaluation.norm(Norm(gain**kernel.has_gain, kernel.epsilon), x)
+    y = evaluation.norm(Norm(gain, kernel.epsilon), x)
     y = y * evaluation.ACTIVATIONS["silu"](gate) ** kernel.is_gated + residual * kernel.has_residual
     assert_close(rows["y"], with_gaps(y * kernel.scale))
 

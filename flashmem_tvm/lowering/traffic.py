@@ -21,7 +21,7 @@ def traffic_bytes(kernel: Kernel) -> int:
 @functools.lru_cache(maxsize=64)
 def live_traffic_bytes(kernel: Kernel) -> Extent:
     """The bytes that a launch reads and writes, if it touches each element once."""
-    axes = dict.fromkeys((*kernel.axes, *(each.k for each in kernel.reductions)))
+    axes = dict.fromkeys(kernel.all_axes)
     touched: dict[ir.Var, Extent] = {}
     for expression in (kernel.value, *(each.value for each in kernel.reductions)):
         for at in loads_in(decoded(kernel, expression)):

@@ -24,7 +24,7 @@ from flashmem_tvm.tuning.search import CostModel, Search
 from flashmem_tvm.tuning.timing import DECLARED, Profile, Shapes, profile_of, time_run, workloads_of
 from flashmem_tvm.tuning.workers import Workers
 
-_OTHER_PAGE_BYTES = (10 << 20, 5 << 20, 2 << 20)
+_PAGE_BYTES = (10 << 20, 5 << 20, DEFAULT_PAGE_BYTES, 2 << 20)
 # Another page size changes the smallest budget, so it has to gain more than noise.
 _MIN_PAGE_GAIN = 1.03
 _MIN_WINOGRAD_GAIN = 1.02
@@ -111,22 +111,25 @@ def _tune(
     profile_s = report()
     records = Records.for_device(Path(folder), profile.device.name, profile.device.version)
     page_bytes = options.page_bytes or DEFAULT_PAGE_BYTES
-    if (known := options.page_bytes or records.page_bytes(graph, options)) is None:
-        for other in _OTHER_PAGE_BYTES:
-            if report() + profile_s > seconds / 3:
+    known = options.page_bytes or records.page_bytes(graph, options)
+    if known not in (None, page_bytes):
+        lowered = lower(graph, dataclasses.replace(options, page_bytes=known))
+        profile, page_bytes = profiled(lowered), known
+    lacking_bytes = _lacking_bytes(profile, page_bytes, budget_bytes)
+    if options.page_bytes is None and (known is None or lacking_bytes):
+        for other in [each for each in _PAGE_BYTES if each != page_bytes]:
+            if lacking_bytes and other > page_bytes:
+                continue
+            if not lacking_bytes and report() + profile_s > seconds / 3:
                 break
             candidate = lower(graph, dataclasses.replace(options, page_bytes=other))
             if workloads_of(candidate)[1] == workloads_of(lowered)[1]:
                 continue
             result = profiled(candidate)
-            needed_bytes = result.min_budget_bytes + min(other, _STAGING_BYTES)
-            fits = needed_bytes <= (budget_bytes or math.inf)
-            if fits and result.run_ms * _MIN_PAGE_GAIN < profile.run_ms:
-                lowered, profile, page_bytes = candidate, result, other
+            lacks = _lacking_bytes(result, other, budget_bytes)
+            if (lacks, result.run_ms * _MIN_PAGE_GAIN) < (lacking_bytes, profile.run_ms):
+                lowered, profile, page_bytes, lacking_bytes = candidate, result, other, lacks
         records.add_page_size(model_key(graph, options), page_bytes)
-    elif known != page_bytes:
-        lowered = lower(graph, dataclasses.replace(options, page_bytes=known))
-        profile, page_bytes = profiled(lowered), known
 
     def has_time() -> bool:
         return report() + 2 * profile_s < seconds / 2
@@ -158,6 +161,12 @@ def _tune(
         tuned_ms,
         time.monotonic() - start,
     )
+
+
+def _lacking_bytes(profile: Profile, page_bytes: int, budget_bytes: int | None) -> int:
+    """How much more budget the package needs to stream well."""
+    needed_bytes = profile.min_budget_bytes + min(page_bytes, _STAGING_BYTES)
+    return 0 if budget_bytes is None else max(needed_bytes - budget_bytes, 0)
 
 
 def _with_winograd(

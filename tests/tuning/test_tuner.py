@@ -1,4 +1,4 @@
-"""Tuning a model whose sizes and path a run chooses."""
+"""What the tuner times, and the page size that it chooses."""
 
 import json
 
@@ -10,6 +10,7 @@ from flashmem_tvm.compiler.options import Options
 from flashmem_tvm.frontends import load_model
 from flashmem_tvm.runtime.pool import LocalPool
 from flashmem_tvm.tuning.tuner import tune
+from tests.small_models import dense
 
 # The made-up `taken` is true, so the softmax never runs.
 MODEL = """
@@ -37,3 +38,15 @@ def test_trials_are_at_the_given_sizes_and_of_the_kernels_that_run(tmp_path):
     x = np.random.default_rng(0).standard_normal((37, 32), np.float32)
     with flashmem.load(tmp_path / "m.fmem") as tuned:
         np.testing.assert_allclose(tuned.run({"x": x, "taken": True})["y"], np.tanh(x), atol=1e-6)
+
+
+def test_a_budget_rules_out_the_default_page_size_and_a_recorded_one(tmp_path):
+    model, _ = dense(2, width=1024)
+
+    def tuned(**flags):
+        return tune([load_model(model)], tmp_path, Options.parse(), LocalPool(), 0.1, **flags)
+
+    assert tuned().page_bytes == 4 << 20
+    assert tuned(budget_bytes=6 << 20).page_bytes == 2 << 20
+    flashmem.compile(model, tmp_path / "m.fmem", tuning=tmp_path)
+    assert flashmem.inspect(tmp_path / "m.fmem").min_budget_bytes < 4 << 20

@@ -1,6 +1,5 @@
 """Cold time of GPT-Neo 1.3B at each precision, with reads held to a phone's 1.5 GB/s."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
         times = [probe_locally(request, inputs, "evicted").cold_ms for _ in range(REPEATS)]
         rows[build.flags] = {
             "bytes_read": stats.bytes_read,
-            "cold_evicted_ms": statistics.median(times),
+            "evicted_samples_ms": times,
             "error": error,
         }
     return {"device": model.device_name, "read_rate": READ_RATE, "budget_bytes": BUDGET} | rows

@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh32_hexdigest
 
 import flashmem_tvm as flashmem
 from benchmarks import seeded_gguf, talking
 from benchmarks.talking import PROMPT, READ_RATE, afresh
 from benchmarks.workspace import MIB
-from flashmem_tvm.support.atomic import atomic_write
+from flashmem_tvm.support.atomic import atomic_path, atomic_write
 from flashmem_tvm.support.page_cache import evict
 from flashmem_tvm.tools.bench.meters import MemoryMeter, NvidiaCards
 
@@ -108,10 +109,19 @@ def llama_cpp_mapped(source: Path, budget: int) -> Result:
         return {"error": str(error)[-200:]}
 
 
+def source_for(folder: Path, sizes: seeded_gguf.Sizes, routes: np.ndarray, used: int) -> Path:
+    """The GGUF file, with `used` experts a token. It is written unless an earlier run has."""
+    path = folder / f"mixture.{xxh32_hexdigest(repr((sizes, routes.tolist())).encode())}.gguf"
+    if not path.exists():
+        with atomic_path(path) as temporary:
+            afresh(seeded_gguf.write, temporary, sizes, routes)
+    afresh(seeded_gguf.set_used, path, used)
+    return path
+
+
 def measure(folder: Path, sizes: seeded_gguf.Sizes, routes: np.ndarray) -> Iterator[Result]:
-    source, package = folder / "mixture.gguf", folder / "mixture.fmem"
     steps, used = len(routes), routes.shape[2]
-    afresh(seeded_gguf.write, source, replace(sizes, used=used), routes)
+    source, package = source_for(folder, sizes, routes, used), folder / "mixture.fmem"
     yield {"device": afresh(talking.device_name), "routed_experts": used}
     yield {"compile": talking.compile_on(2, source, package, FLAGS)}
     os.sync()
@@ -131,10 +141,8 @@ def measure(folder: Path, sizes: seeded_gguf.Sizes, routes: np.ndarray) -> Itera
 def measure_resident(
     folder: Path, sizes: seeded_gguf.Sizes, routes: np.ndarray
 ) -> Iterator[Result]:
-    source = folder / "mixture.gguf"
-    afresh(seeded_gguf.write, source, replace(sizes, used=routes.shape[2]), routes)
-    afresh(seeded_gguf.set_used, source, sizes.used)
-    packages = {}
+    source, packages = source_for(folder, sizes, routes, sizes.used), {}
+    (folder / "mixture.fmem").unlink(missing_ok=True)  # That of a run with budgets
     for storage in ("texture", "buffer"):
         package, flags = folder / f"{storage}.fmem", f"{FLAGS} --api both --storage {storage}"
         talking.compile_on(os.cpu_count() or 1, source, package, flags)

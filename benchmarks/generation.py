@@ -1,6 +1,5 @@
 """Tokens a second against budget, for SmolLM2-135M's architecture with its cache on the device."""
 
-import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ BUDGETS_MIB, TOKENS = (32, 64, 128, 256, None), 12
 
 def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
     """Pages are read from the disk itself, and never from the page cache."""
-    rows: dict[str, dict[str, float]] = {}
+    rows: dict[str, dict[str, list[float]]] = {}
     for build in builds:
         row = rows[build.flags.removesuffix(f" {ENTRIES}")] = {}
         with flashmem.Engine() as engine:
@@ -28,7 +27,7 @@ def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
                     start = time.perf_counter()
                     logits = model.run({"input_ids": [[logits[0, -1].argmax()]]})["logits"]
                     seconds.append(time.perf_counter() - start)
-                row[f"{budget} MiB" if budget else "none"] = 1 / statistics.median(seconds)
+                row[f"{budget} MiB" if budget else "none"] = [1 / each for each in seconds]
     return {"device": model.device_name, "tokens_per_second": rows}
 
 

@@ -7,7 +7,7 @@ import flashmem_tvm as flashmem
 from benchmarks.workspace import MIB, Build, Workspace, run_benchmark
 from flashmem_tvm.tools.bench.fresh_process import Setup, probe_locally
 
-FP16 = "--weights fp16"
+FP16, REPEATS = "--weights fp16", 3
 # The budget in MiB, and the paper's average memory in MB. The largest come first, to start early.
 MODELS = {
     Build("gpt_neo_2_7b", FP16): (64, 1132),
@@ -31,7 +31,9 @@ def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
         inputs, budget = workspace.inputs(build), budget_mib * MIB
         with flashmem.load(package, budget) as model:  # This also fills the kernel cache.
             error, info = workspace.error(build, model.run(inputs)), model.info
-        probe = probe_locally(Setup(str(package), None, budget, None, 0), inputs, "evicted")
+        setup = Setup(str(package), None, budget, None, 0)
+        probes = [probe_locally(setup, inputs, "evicted") for _ in range(REPEATS)]
+        probe = max(probes, key=lambda each: each.host_memory_bytes or 0)
         rows[build.model] = {
             "flags": build.flags,
             "weight_bytes": info.weight_bytes,
@@ -41,7 +43,7 @@ def measure(workspace: Workspace, builds: Sequence[Build]) -> dict[str, Any]:
             "half_of_paper_bytes": paper_mb * 500_000,
             "host_memory_bytes": probe.host_memory_bytes,
             "device_memory_bytes": probe.device_memory_bytes,
-            "cold_evicted_ms": probe.cold_ms,
+            "evicted_samples_ms": [each.cold_ms for each in probes],
             "error": error,
         }
     return {"device": probe.device, "models": rows}

@@ -1,5 +1,6 @@
 """Markdown tables, and the numbers in them."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,12 @@ def number(value: float | None, unit: float = 1) -> str:
         return ""
     value /= unit
     return f"{value:,.{0 if value >= 20 else 1 if value >= 2 else 2}f}"
+
+
+def spread(samples: Sequence[float]) -> str:
+    """The median, with the least and the most."""
+    ends = f" ({number(min(samples))} to {number(max(samples))})" if len(samples) > 1 else ""
+    return number(statistics.median(samples)) + ends
 
 
 def megabytes(size_bytes: float) -> str:

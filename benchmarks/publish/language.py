@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.publish.cells import Result, megabytes, number, table
+from benchmarks.publish.cells import Result, megabytes, number, spread, table
 from benchmarks.talking import READ_RATE
 
 _ENGINES = {
@@ -22,12 +22,8 @@ def _resident(result: Result) -> str:
         for case in rounds["opencl"][0]:
             speeds = [[each[case] for each in rounds[name]] for name in engines]
             medians = list(map(statistics.median, speeds))
-            cells = [
-                f"{number(median)} ({number(min(own))} to {number(max(own))})"
-                for median, own in zip(medians, speeds, strict=True)
-            ]
             ratios = ", ".join(f"{each / medians[-1]:.2f}" for each in medians[:-1])
-            rows.append([model, case.replace(" ", " at "), *cells, ratios])
+            rows.append([model, case.replace(" ", " at "), *map(spread, speeds), ratios])
     header = ["Model", "", *map(_ENGINES.__getitem__, engines), "Ours / theirs"]
     errors = (
         f"- {model}, against OpenCL's logits: "

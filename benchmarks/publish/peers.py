@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 
 from benchmarks.peers.engines import OURS
-from benchmarks.publish.cells import Result, error, number, table
+from benchmarks.publish.cells import Result, error, number, spread, table
 
 _CELLS = {
     "cold_cached_ms": "Cold cached, ms",
@@ -32,9 +32,8 @@ def contenders(model: Result) -> dict[str, list[Result]]:
 def _with_spread(settings: Iterable[Result], cell: str, unit: float) -> str:
     """The best setting's figure, and the least and most of its runs."""
     own = min((e for e in settings if e.get(cell) is not None), key=lambda e: e[cell], default={})
-    samples = own.get(_SAMPLES.get(cell, ""), ())
-    spread = f" ({number(min(samples))} to {number(max(samples))})" if len(samples) > 1 else ""
-    return number(own.get(cell), unit) + spread
+    samples = own.get(_SAMPLES.get(cell, ""))
+    return spread(samples) if samples else number(own.get(cell), unit)
 
 
 def peers(result: Result) -> str:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 
-from benchmarks.publish.cells import Result, error, megabytes, number, table
+from benchmarks.publish.cells import Result, error, megabytes, number, spread, table
 from benchmarks.publish.language import chat, experts, experts_resident
 from benchmarks.publish.peers import peers
 from benchmarks.publish.phones import phones
@@ -37,22 +37,22 @@ def paper(result: Result) -> str:
             megabytes(row["peak_bytes"]),
             megabytes(row["host_memory_bytes"] + row["device_memory_bytes"]),
             megabytes(2 * row["half_of_paper_bytes"]),
-            number(row["cold_evicted_ms"]),
+            spread(row["evicted_samples_ms"]),
             error(row["error"]),
         ]
         for name, row in result["models"].items()
     )
-    return f"On {result['device']}, one run each, with sizes in MB:\n\n{table(header, rows)}"
+    return f"On {result['device']}, with sizes in MB:\n\n{table(header, rows)}"
 
 
 def compression(result: Result) -> str:
-    slowest = result["--weights fp16"]["cold_evicted_ms"]
+    slowest = statistics.median(result["--weights fp16"]["evicted_samples_ms"])
     rows = (
         [
             f"`{flags}`",
             megabytes(row["bytes_read"]),
-            number(row["cold_evicted_ms"]),
-            f"{slowest / row['cold_evicted_ms']:.2f}",
+            spread(row["evicted_samples_ms"]),
+            f"{slowest / statistics.median(row['evicted_samples_ms']):.2f}",
         ]
         for flags, row in result.items()
         if flags.startswith("--")
@@ -82,7 +82,7 @@ def families(result: Result) -> str:
 
 def generation(result: Result) -> str:
     speeds = result["tokens_per_second"]
-    rows = ([f"`{flags}`", *map(number, row.values())] for flags, row in speeds.items())
+    rows = ([f"`{flags}`", *map(spread, row.values())] for flags, row in speeds.items())
     whole = table(["Budget", *next(iter(speeds.values()))], rows)
     return f"Tokens a second on {result['device']}:\n\n{whole}"
 
@@ -96,7 +96,7 @@ def overlap(result: Result) -> str:
             number(case["resident_ms"]),
             number(case["read_ms"]),
             _median(case["used_read_samples_ms"]),
-            number((solved := case["rows"]["CP-SAT"])["cold_ms"]),
+            spread((solved := case["rows"]["CP-SAT"])["samples_ms"]),
             f"{solved['over_floor']:.2f}",
             f"{number(solved['simulated_ms'])} ({solved['simulator_error']:+.0%})",
         ]
@@ -104,17 +104,20 @@ def overlap(result: Result) -> str:
     )
     compared = [case for case in result["cases"] if len(case["rows"]) > 1]
 
-    def cell(row: Result) -> str:
-        return f"{number(row['cold_ms'])} ({number(row['simulated_ms'])})"
+    def cell(row: Result | None) -> str:
+        if row is None:
+            return "needs a larger budget"
+        return f"{spread(row['samples_ms'])}; {number(row['simulated_ms'])}"
 
-    plans = ([n, *(cell(case["rows"][n]) for case in compared)] for n in compared[0]["rows"])
+    names = dict.fromkeys(name for case in compared for name in case["rows"])
+    plans = ([name, *(cell(case["rows"].get(name)) for case in compared)] for name in names)
     fits = [case["capacity_model"] for case in result["cases"] if case["capacity_model"]]
     errors = [statistics.mean(fit[key] for fit in fits) for key in ("error", "error_without_model")]
     return "\n\n".join(
         [
             f"On {result['profile']['device']}, with CP-SAT's plans and times in ms:",
             table([*header, "Over the floor", "Simulated"], rows),
-            table(["Cold evicted (simulated)", *(f"`{c['case']}`" for c in compared)], plans),
+            table(["Cold evicted; simulated", *(f"`{c['case']}`" for c in compared)], plans),
             f"On kernels left out of its training, the capacity model's mean error is "
             f"{errors[0]:.1%}; assuming no slowdown gives {errors[1]:.1%}.",
         ]
@@ -125,6 +128,7 @@ def sharing(result: Result) -> str:
     mix, urgent = result["mix"], result["urgent"]
     rows = [
         ["Ten rounds of the five models, ms", number(mix["total_ms"])],
+        ["One round, ms", spread(mix["rounds_ms"])],
         ["The sum of their floors, ms", number(mix["floors_ms"])],
         ["Ten times reading their weights for use, ms", number(mix["used_reads_ms"])],
         ["Peak, MB", megabytes(mix["peak_bytes"])],

@@ -49,8 +49,9 @@ from flashmem_tvm.schedules.runs import period_of
 
 _PAIRED = "paired"
 # A second tiling doubles the code that the driver must compile, and small runs keep the larger
-# tiling's registers. On an H100 it loses where the estimate promises less than this.
-_MIN_PAIRING_GAIN = 1.18
+# tiling's registers. So the estimate must promise this much, and more on a phone, which has less of
+# both to spare.
+_MIN_PAIRING_GAIN, _MIN_PHONE_PAIRING_GAIN = 1.05, 1.18
 
 
 class Matmul(Rule):
@@ -213,6 +214,7 @@ def _choice(bounds: Sizes, problems: tuple[Problem, ...], target: Target) -> _Ch
         return min(((max(ratios[t][samples]), t) for t in tilings), key=operator.itemgetter(0))
 
     choices = [_Choice(*best(ratios, slice(None)))]
+    least_gain = _MIN_PHONE_PAIRING_GAIN if target.is_phone else _MIN_PAIRING_GAIN
     for first in range(1, len(problems)):
         large_from = math.isqrt(math.prod(problems[first - 1].sizes + problems[first].sizes)) + 1
         for items in sorted({each.items for each in ratios}):
@@ -223,7 +225,7 @@ def _choice(bounds: Sizes, problems: tuple[Problem, ...], target: Target) -> _Ch
             modest = (t for t in alike if t.sums <= large.sums and t.local_quads(target) <= room)
             small_ratio, small = best(modest, slice(first))
             worst = max(small_ratio, large_ratio)
-            if worst * _MIN_PAIRING_GAIN < choices[0].worst_ratio:
+            if worst * least_gain < choices[0].worst_ratio:
                 choices.append(_Choice(worst, large, small, large_from))
     return min(choices, key=lambda each: each.worst_ratio)
 

@@ -4,14 +4,12 @@ Memory beyond the live sizes holds NaN, and the output must keep its marks there
 test_sized.py runs this under Oclgrind: python -m tests.schedules.sized FOLDER
 """
 
-import contextlib
 import dataclasses
 import itertools
 import math
 import random
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 from tvm import ir, tirx
@@ -34,7 +32,7 @@ from flashmem_tvm.ir.expr import (
 )
 from flashmem_tvm.ir.kernel import Kernel, Kind, Reduction, read_kernel, write_kernel
 from flashmem_tvm.ir.stage import Reducer
-from flashmem_tvm.schedules import matmul, rule_for, schedule
+from flashmem_tvm.schedules import rule_for, schedule
 from flashmem_tvm.tuning.trial_package import write_trial
 from tests.schedules.sweep import is_small
 
@@ -207,16 +205,9 @@ def large_transpose():
     return transpose(1100, 1)
 
 
-@contextlib.contextmanager
 def paired():
-    """A case whose default, on a small GPU, has a tiling for small runs and one for large.
-
-    One that gains enough by itself would be too large to simulate.
-    """
-    with mock.patch.object(matmul, "_MIN_PAIRING_GAIN", 1.05):
-        matmul._choice.cache_clear()
-        yield convolution(16, 16, 8)
-    matmul._choice.cache_clear()
+    """A case whose default, on a small GPU, has a tiling for small runs and one for large."""
+    return convolution(16, 16, 8)
 
 
 CASES = [product, batches, convolution, softmax, attention, row_maximum, column_sums, transpose]
@@ -263,5 +254,4 @@ def check(case, folder, runs=None, settings=settings_for, target=TARGETS["gpu"])
 if __name__ == "__main__":
     for each in CASES:
         print(*check(each(), sys.argv[1]))
-    with paired() as case:
-        check(case, sys.argv[1], settings=lambda rule: [rule.default()], target=SMALL_GPU)
+    check(paired(), sys.argv[1], settings=lambda rule: [rule.default()], target=SMALL_GPU)

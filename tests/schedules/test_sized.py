@@ -53,13 +53,13 @@ def test_a_convolution_divides_by_its_width_before_its_loop_and_loads_vectors(st
 
 
 def test_a_wide_range_gets_a_tiling_for_small_runs_too(tmp_path):
-    with sized.paired() as case:
-        rule = rule_for(case.kernel, sized.SMALL_GPU)
-        singles = [each for each in rule.settings() if each != rule.default()]
-        assert rule.accepts(rule.default())
-        assert not rule.accepts({**singles[0], "paired": 1})
-        assert rule.estimate(rule.default()) * 1.05 < min(map(rule.estimate, singles))
-        sized.check(case, tmp_path, settings=lambda rule: [rule.default()], target=rule.target)
+    case = sized.paired()
+    rule = rule_for(case.kernel, sized.SMALL_GPU)
+    singles = [each for each in rule.settings() if each != rule.default()]
+    assert rule.accepts(rule.default())
+    assert not rule.accepts({**singles[0], "paired": 1})
+    assert rule.estimate(rule.default()) * 1.05 < min(map(rule.estimate, singles))
+    sized.check(case, tmp_path, settings=lambda rule: [rule.default()], target=rule.target)
 
 
 def test_work_is_in_proportion_to_the_live_sizes():

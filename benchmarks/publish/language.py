@@ -55,6 +55,26 @@ def chat(result: Result) -> str:
     return f"{_resident(result)}\n\n{streamed}\n{_compiled(*[*result['compile'].items()][-1])}"
 
 
+def perplexity(result: Result) -> str:
+    cases = sorted(result["weights"].items(), key=lambda each: each[1]["package_bytes"])
+    rows = (
+        [
+            name,
+            f"{row['package_bytes'] / 1e6:.1f}",
+            f"{row['perplexity']:.2f}",
+            f"{row['kl_divergence']:.2g}",
+            f"{row['top_token_agreement']:.0%}",
+        ]
+        for name, row in cases
+    )
+    header = ["Weights", "Package, MB", "Perplexity", "KL divergence", "Same top token"]
+    first = cases[0][1]
+    return (
+        f"On PoCL, {result['device']}, over {first['tokens']} tokens. The original's perplexity is "
+        f"{first['original_perplexity']:.2f}.\n\n{table(header, rows)}"
+    )
+
+
 def experts(result: Result) -> str:
     def row(routes: str, case: Result) -> list[str]:
         read_ms = 1e3 * case["token_bytes_read"] / READ_RATE

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from benchmarks.publish.cells import Result, error, megabytes, number, spread, table
-from benchmarks.publish.language import chat, experts, experts_resident
+from benchmarks.publish.language import chat, experts, experts_resident, perplexity
 from benchmarks.publish.peers import peers
 from benchmarks.publish.phones import phones
 
@@ -174,6 +174,7 @@ TABLES: dict[str, Callable[[Result], str]] = {
         families,
         generation,
         chat,
+        perplexity,
         experts,
         experts_resident,
         sharing,

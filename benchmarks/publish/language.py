@@ -62,7 +62,7 @@ def perplexity(result: Result) -> str:
             name,
             f"{row['package_bytes'] / 1e6:.1f}",
             f"{row['perplexity']:.2f}",
-            f"{row['kl_divergence']:.2g}",
+            f"{row['kl_divergence']:#.2g}",
             f"{row['top_token_agreement']:.0%}",
         ]
         for name, row in cases

@@ -24,8 +24,8 @@ COMPILE_AND_RUN = [
     "flashmem run m.fmem --inputs in.npz --outputs out.npz --budget 1MiB --trace run.json",
 ]
 BENCHMARKS = (
-    "apis chat compression experts families generation models overlap paper peers peers.half "
-    "phones ranges rounding sharing"
+    "chat compression experts families generation models overlap paper peers peers.half "
+    "peers.tuning perplexity phones ranges rounding sharing"
 )
 COMMANDS = {
     "base": [

@@ -132,7 +132,7 @@ def measure(folder: Path, sizes: seeded_gguf.Sizes, routes: np.ndarray) -> Itera
     package.unlink()
     afresh(seeded_gguf.set_used, source, sizes.used)
     talking.compile_on(os.cpu_count() or 1, source, package, FLAGS)
-    afresh(replay, package, SMALLEST, [0])
+    afresh(replay, package, SMALLEST, [0])  # Its kernels differ.
     yield {"random": afresh(replay, package, BUDGETS[0], range(steps, steps + RANDOM_TOKENS))}
     yield {"prompt": afresh(prompt, package, BUDGETS[0], steps)}
     if shutil.which("llama-bench"):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flashmem_tvm.compiler.options import DEFAULT_PAGE_BYTES, Options
 from flashmem_tvm.compiler.packaging import Settings
@@ -115,21 +115,18 @@ def _tune(
     if known not in (None, page_bytes):
         lowered = lower(graph, dataclasses.replace(options, page_bytes=known))
         profile, page_bytes = profiled(lowered), known
-    lacking_bytes = _lacking_bytes(profile, page_bytes, budget_bytes)
-    if options.page_bytes is None and (known is None or lacking_bytes):
-        for other in [each for each in _PAGE_BYTES if each != page_bytes]:
-            if lacking_bytes and other > page_bytes:
-                continue
-            if not lacking_bytes and report() + profile_s > seconds / 3:
-                break
-            candidate = lower(graph, dataclasses.replace(options, page_bytes=other))
-            if workloads_of(candidate)[1] == workloads_of(lowered)[1]:
-                continue
-            result = profiled(candidate)
-            lacks = _lacking_bytes(result, other, budget_bytes)
-            if (lacks, result.run_ms * _MIN_PAGE_GAIN) < (lacking_bytes, profile.run_ms):
-                lowered, profile, page_bytes, lacking_bytes = candidate, result, other, lacks
-        records.add_page_size(model_key(graph, options), page_bytes)
+    paging = _Paging(page_bytes, lowered, profile)
+    if options.page_bytes is None and (known is None or paging.lacking_bytes(budget_bytes)):
+        paging = _best_paging(
+            graph,
+            options,
+            paging,
+            budget_bytes,
+            profiled,
+            lambda: report() + profile_s <= seconds / 3,
+        )
+        records.add_page_size(model_key(graph, options), paging.page_bytes)
+    page_bytes, lowered, profile = paging
 
     def has_time() -> bool:
         return report() + 2 * profile_s < seconds / 2
@@ -163,10 +160,40 @@ def _tune(
     )
 
 
-def _lacking_bytes(profile: Profile, page_bytes: int, budget_bytes: int | None) -> int:
-    """How much more budget the package needs to stream well."""
-    needed_bytes = profile.min_budget_bytes + min(page_bytes, _STAGING_BYTES)
-    return 0 if budget_bytes is None else max(needed_bytes - budget_bytes, 0)
+class _Paging(NamedTuple):
+    page_bytes: int
+    lowered: Lowered
+    profile: Profile
+
+    def lacking_bytes(self, budget_bytes: int | None) -> int:
+        """How much more budget the package needs to stream well."""
+        needed_bytes = self.profile.min_budget_bytes + min(self.page_bytes, _STAGING_BYTES)
+        return 0 if budget_bytes is None else max(needed_bytes - budget_bytes, 0)
+
+
+def _best_paging(
+    graph: Graph,
+    options: Options,
+    best: _Paging,
+    budget_bytes: int | None,
+    profiled: Callable[[Lowered], Profile],
+    has_time: Callable[[], bool],
+) -> _Paging:
+    """The fastest page size that streams in the budget. Until one does, time is no limit."""
+    for page_bytes in [each for each in _PAGE_BYTES if each != best.page_bytes]:
+        lacking_bytes = best.lacking_bytes(budget_bytes)
+        if lacking_bytes and page_bytes > best.page_bytes:
+            continue
+        if not lacking_bytes and not has_time():
+            break
+        lowered = lower(graph, dataclasses.replace(options, page_bytes=page_bytes))
+        if workloads_of(lowered)[1] == workloads_of(best.lowered)[1]:
+            continue
+        other = _Paging(page_bytes, lowered, profiled(lowered))
+        cost = other.lacking_bytes(budget_bytes), other.profile.run_ms * _MIN_PAGE_GAIN
+        if cost < (lacking_bytes, best.profile.run_ms):
+            best = other
+    return best
 
 
 def _with_winograd(

@@ -31,10 +31,10 @@ from flashmem_tvm.tools.bench.read_floor import best_read_ms, bytes_needed, used
 
 # In float32, and in float16. None gets less than its smallest.
 BUDGETS_MIB = {
-    "resnet50": (18, 9),
+    "resnet50": (15, 9),
     "plain_vit_base": (22, 14),
     "plain_bert_base": (26, 18),
-    "plain_gpt2": (43, 37),
+    "plain_gpt2": (41, 37),
     "mobilenet_v3": (14, 9),
     "yolo": (24, 20),
     "whisper_tiny_encoder": (26, 20),

@@ -51,11 +51,16 @@ def test_room_for_a_quarter_of_the_experts_gives_42_percent_hits(granite):
     path, prompt, tokens = granite
     info, page_bytes = flashmem.inspect(path), read_program(path).pages[-1].size_bytes
     experts_bytes = info.expert_pages * (page_bytes + 256)
-    with flashmem.load(path, info.resident_budget_bytes - experts_bytes * 3 // 4) as model:
+    budget = info.resident_budget_bytes - experts_bytes * 3 // 4
+    # Streaming takes more staging than a resident run. A prompt shows what that leaves the cache.
+    with flashmem.load(path, budget) as model, model.conversation() as chat:
+        chat.feed(prompt)
+        budget += experts_bytes // 4 - model.stats.cached_bytes
+    with flashmem.load(path, budget) as model:
         chat = model.conversation()
         found = chat.reply(MESSAGE, temperature=0, max_tokens=COUNT)
         runs = [model.stats for _ in found]
         assert chat.tokens == prompt + tokens
     print(f"hits {hit_rate(runs):.1%}, with {runs[-1].cached_bytes / experts_bytes:.1%} cached")
-    assert runs[-1].cached_bytes <= experts_bytes / 4
+    assert runs[-1].cached_bytes == experts_bytes // 4
     assert hit_rate(runs) >= 0.42

@@ -33,6 +33,11 @@ def afresh(function: Callable[..., T], *arguments: object) -> T:
 
 
 def compile_on(cores: int, source: Path, package: Path, flags: str) -> dict[str, float]:
+    """From a fresh process, since a program inherits the peak memory of the one that starts it."""
+    return afresh(_compile_on, cores, source, package, flags)
+
+
+def _compile_on(cores: int, source: Path, package: Path, flags: str) -> dict[str, float]:
     command = [sys.executable, "-m", "flashmem_tvm", "compile", source, "-o", package]
     chosen, start = sorted(os.sched_getaffinity(0))[:cores], time.perf_counter()
     process = subprocess.Popen([*map(str, command), *flags.split()], stdout=subprocess.DEVNULL)

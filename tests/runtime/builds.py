@@ -86,13 +86,13 @@ def fuzz(name, seeds, folder, runs, **environment):
     extent = f"-max_total_time={seconds}" if seconds else f"-runs={runs}"
     options = ["-seed=1", extent, "-timeout=10", "-malloc_limit_mb=64"]
     command = [*FIXED_ADDRESSES, build(name), *options, f"-artifact_prefix={folder}/", corpus]
+    # libFuzzer limits a peak of memory that a program inherits from its parent. `timeout` is small.
     done = subprocess.run(
-        command,
+        ["timeout", str(seconds + 240), *command],
         env=os.environ | environment,
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=seconds + 240,
     )
     assert done.returncode == 0, done.stderr[-6000:]
     print(summary := done.stderr.splitlines()[-1])

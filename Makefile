@@ -32,8 +32,10 @@ endef
 demo: driver
 	$(WITH_DRIVER) $(BIN)/flashmem demo --chat
 
-# These take as long as all the others, and would put `test` above ten minutes on two cores.
-SLOW_TESTS := tests/frontends tests/rpc_tools tests/test_tutorials.py
+# These would put `test` above ten minutes on two cores.
+SLOW_TESTS := tests/frontends tests/rpc_tools tests/tuning tests/android tests/test_tutorials.py \
+  tests/runtime/test_native.py tests/text/conversation/test_fuzzing.py \
+  tests/schedules/test_rules.py tests/schedules/test_sized.py
 test: test-tools
 	$(BIN)/pytest -n auto --dist worksteal $(addprefix --ignore=,$(SLOW_TESTS)) $(PYTEST_FLAGS)
 

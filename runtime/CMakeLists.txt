@@ -42,6 +42,10 @@ set_target_properties(
 target_compile_features(flashmem_text_objects PUBLIC cxx_std_17)
 target_compile_definitions(flashmem_text_objects PRIVATE _FILE_OFFSET_BITS=64)
 target_compile_options(flashmem_text_objects PRIVATE -Wall -Wextra -ffunction-sections -fdata-sections)
+# -O3 would add a tenth to the library for these, which take little of a reply's time.
+file(GLOB compact_sources CONFIGURE_DEPENDS text/template*.cc text/tokenizer*.cc text/saving.cc
+     text/transcript.cc)
+set_source_files_properties(${compact_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 target_include_directories(flashmem_text_objects PUBLIC include PRIVATE src)
 
 # It has copies of its own of two of the core's helpers, which the core does not export.

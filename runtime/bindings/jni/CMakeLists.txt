@@ -12,7 +12,7 @@ find_package(Threads REQUIRED)
 add_library(flashmem_jni SHARED engine.cc request.cc text.cc)
 set_target_properties(flashmem_jni PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_compile_features(flashmem_jni PRIVATE cxx_std_17)
-target_compile_options(flashmem_jni PRIVATE -Wall -Wextra)
+target_compile_options(flashmem_jni PRIVATE -Wall -Wextra $<$<CONFIG:Release>:-O2>)
 target_include_directories(flashmem_jni PRIVATE ../../include)
 target_link_options(flashmem_jni PRIVATE "LINKER:-z,max-page-size=16384" "LINKER:--gc-sections"
                     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

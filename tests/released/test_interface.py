@@ -22,6 +22,7 @@ from tests.released.models import CASES, every_rule, integers, make_model, node
 
 HERE = Path(__file__).parent
 PLAIN, PLAIN_PATH = CASES["source-texture"], HERE / "packages/source-texture.bin"
+for_each_release = pytest.mark.parametrize("folder", [HERE, HERE / "second"], ids=["1", "2"])
 
 
 @pytest.mark.parametrize("header", ["released", "today's"])
@@ -47,21 +48,23 @@ def test_a_c_program_for_the_released_header_runs_on_todays_library(header, tmp_
         np.testing.assert_array_equal(y, case.reference(case.runs).ravel())
 
 
-def test_every_documented_call_still_binds_with_its_defaults():
-    for name, members in json.loads((HERE / "python.json").read_text()).items():
+@for_each_release
+def test_every_documented_call_still_binds_with_its_defaults(folder):
+    for name, members in json.loads((folder / "python.json").read_text()).items():
         today = surface.describe(name)
         for member, old in members.items():
             new, where = today[member], f"{name}.{member}"
-            positional = [each for each in old if each[1] == "POSITIONAL_OR_KEYWORD"]
+            positional = [each for each in old if each[1].startswith("POSITIONAL")]
             assert [each[0] for each in new[: len(positional)]] == [p[0] for p in positional], where
             assert [each for each in old if each not in new] == [], where
             added = [each for each in new if each not in old and "VAR_" not in each[1]]
             assert [each for each in added if each[2] is None] == [], where
 
 
-def test_every_flag_is_still_there_with_its_default():
+@for_each_release
+def test_every_flag_is_still_there_with_its_default(folder):
     today = surface.flags()
-    for command, old in json.loads((HERE / "flags.json").read_text()).items():
+    for command, old in json.loads((folder / "flags.json").read_text()).items():
         for flag, (was_needed, default) in old.items():
             assert today[command][flag] in ([was_needed, default], [False, default]), flag
         assert not [

@@ -81,25 +81,21 @@ def test_a_plan_changes_neither_the_smallest_budget_nor_the_answer(tmp_path, cha
 
 
 def test_a_gate_holds_a_page_back_until_the_launch_before_it_has_run(tmp_path):
-    def early_in(spans, visits):
-        ends = {span.index: span.end_ns for span in spans if span.kind == "launch"}
-        starts = {span.index: span.start_ns for span in reversed(spans) if span.kind == "upload"}
-        visits = [visit for visit in visits if visit.page in starts]
-        assert len(visits) >= 8
-        return {v.page for v in visits if starts[v.page] < ends[v.first_launch - 1] - 50_000}
-
     def early_pages(gate_of):
         sample = write_chain(
             tmp_path / "m.fmem", rows=4096, edit=lambda p: planned(p, gate_of, slots=4)
         )
         with load(sample.path, inspect(sample.path).min_budget_bytes + (7 << 20)) as model:
             model.run(sample.inputs)
-            traces = [model.trace(sample.inputs) for _ in range(5)]
-        return [early_in(spans, sample.program.entries[0].visits) for spans in traces]
+            spans = model.trace(sample.inputs)
+        ends = {span.index: span.end_ns for span in spans if span.kind == "launch"}
+        starts = {span.index: span.start_ns for span in reversed(spans) if span.kind == "upload"}
+        visits = [visit for visit in sample.program.entries[0].visits if visit.page in starts]
+        assert len(visits) >= 8
+        return sum(starts[v.page] < ends[v.first_launch - 1] for v in visits)
 
-    # A thread that loses its core places an upload too early, but not the same one in every trace.
-    assert not set.intersection(*early_pages(lambda visit: visit.first_launch))
-    assert len(set.union(*early_pages(lambda visit: 0))) >= 4
+    assert early_pages(lambda visit: visit.first_launch) == 0
+    assert early_pages(lambda visit: 0) >= 4
 
 
 def test_an_overtaken_run_resumes_through_its_gates(tmp_path, chain):

@@ -123,21 +123,16 @@ def test_gates_hold_uploads_back_in_every_round_of_a_loop(tmp_path, spy):
         plan = replace(program.plan, budget_bytes=1, stream_order=(0, 1), gates=(gates,))
         return replace(program, plan=plan)
 
-    def early_rounds():
-        with load(sample.path, budget_with_slots(sample, 2), host=spy.host) as model:
-            outputs, spans = model.run_traced(sample.inputs)
-        sample.check(outputs)
-        uploads = [span for span in spans if (span.kind, span.index) == ("upload", 7)][::2]
-        before = [span for span in spans if (span.kind, span.index) == ("launch", 8)]
-        assert len(uploads) == len(before) == 6
-        # The two clocks agree only so far.
-        return sum(uploads[at].start_ns < before[at].end_ns - 200_000 for at in range(6))
-
     sample = write_paths(tmp_path / "m.fmem", edit=gate)
     spy.launch_delay_us = 3000
-    # A thread that loses its core places an upload too early, but seldom. With no wait on the
-    # device, the upload overtakes the one launch in four that is late.
-    assert sum(early_rounds() for _ in range(20)) <= 5
+    with load(sample.path, budget_with_slots(sample, 2), host=spy.host) as model:
+        outputs, spans = model.run_traced(sample.inputs)
+    sample.check(outputs)
+    uploads = [span for span in spans if (span.kind, span.index) == ("upload", 7)][::2]
+    before = [span for span in spans if (span.kind, span.index) == ("launch", 8)]
+    assert len(uploads) == len(before) == 6
+    for launch, upload in zip(before, uploads, strict=True):
+        assert upload.start_ns >= launch.end_ns
 
 
 def test_a_trace_has_every_launch_of_a_long_loop_and_a_profile_sums_them(tmp_path):

@@ -35,9 +35,8 @@ class Trace {
     }
   }
 
-  // Waits for the commands, and moves their spans to where the device ran them. A command is placed
-  // by the host's clock just before it was queued, which is too early if the thread then lost its
-  // core. It cannot have begun before the one ahead of it in its queue ended.
+  // Waits for the commands, and moves their spans to where the device ran them. A command starts
+  // no sooner than the one ahead of it in its queue ended, even if the driver's times overlap.
   void resolve() {
     const std::lock_guard lock(mutex_);
     std::sort(commands_.begin(), commands_.end(), [](const Command& a, const Command& b) {

@@ -1,9 +1,18 @@
 #include "device/opencl/queue.h"
 
 namespace flashmem::cl {
+namespace {
+
+std::chrono::nanoseconds time_of(Object event, Uint what) {
+  return std::chrono::nanoseconds(query<int64_t, &Api::GetEventProfilingInfo>(event, what));
+}
+
+}  // namespace
 
 ClQueue::ClQueue(Shared& shared, Timeline& own, Timeline& other)
-    : shared_(shared), own_(own), other_(other), plain_(make_queue(0)), current_(plain_.get()) {}
+    : shared_(shared), own_(own), other_(other), plain_(make_queue(0)), current_(plain_.get()) {
+  shared.queues[shared.queues[0] ? 1 : 0] = this;
+}
 
 ClQueue::QueueHandle ClQueue::make_queue(Bits properties) const {
   const Bits low[] = {kQueueProperties, properties, kQueuePriority, kLowQueuePriority, 0};
@@ -163,6 +172,8 @@ void ClQueue::start_timing() {
   if (!profiling_) profiling_ = make_queue(kProfilingQueue);
   settle();  // Commands must stay in one order.
   first_timed_ = own_.last() + 1;
+  bounded_ = 0;
+  shared_.origin = Clock::time_point::min();
   current_ = profiling_.get();
 }
 
@@ -173,16 +184,22 @@ void ClQueue::stop_timing() noexcept {
   timed_ = std::vector<Timed>();
 }
 
-Queue::Times ClQueue::times(uint64_t value) {
+void ClQueue::bound_origin() {
   const Lock lock(order_);
-  const Timed& timed = timed_[value - first_timed_];
-  Object event = timed.event.get();
-  check(call<&Api::WaitForEvents>(1, &event), "complete a command");
-  const auto time = [&](Uint what) {
-    return std::chrono::nanoseconds(query<int64_t, &Api::GetEventProfilingInfo>(event, what));
-  };
-  const Clock::time_point origin = timed.queued - time(kQueuedTime);
-  return {origin + time(kStartTime), origin + time(kEndTime)};
+  for (; bounded_ < timed_.size(); ++bounded_) {
+    const Timed& timed = timed_[bounded_];
+    Object event = timed.event.get();
+    if (!event) continue;  // It could not be queued.
+    check(call<&Api::WaitForEvents>(1, &event), "complete a command");
+    shared_.origin = std::max(shared_.origin, timed.queued - time_of(event, kQueuedTime));
+  }
+}
+
+Queue::Times ClQueue::times(uint64_t value) {
+  for (ClQueue* queue : shared_.queues) queue->bound_origin();
+  const Lock lock(order_);
+  Object event = timed_[value - first_timed_].event.get();
+  return {shared_.origin + time_of(event, kStartTime), shared_.origin + time_of(event, kEndTime)};
 }
 
 }  // namespace flashmem::cl

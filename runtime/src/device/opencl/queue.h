@@ -1,6 +1,7 @@
 // A queue of the device layer, on an in-order OpenCL command queue.
 #pragma once
 
+#include <array>
 #include <atomic>
 
 #include "device/opencl/arguments.h"
@@ -19,6 +20,10 @@ class ClQueue final : public Queue {
     bool watches_launches;
     std::atomic<Int> killed{0};  // The status of such a command, until a finish() reports it.
     ArgumentCache arguments{};
+    std::array<ClQueue*, 2> queues{};
+    // The host's time less the device's, as the latest bound that a timed command has given. One
+    // command's bound is too early if its thread lost its core while queuing it.
+    Clock::time_point origin{};
   };
 
   // `other` is the timeline that a command's `after` belongs to.
@@ -64,6 +69,8 @@ class ClQueue final : public Queue {
 
   // Notes whether any command up to `value`, which has ended, was killed.
   void reach(uint64_t value) noexcept;
+  // Waits for the timed commands, and lets each bound the origin.
+  void bound_origin();
 
   Shared& shared_;
   Timeline& own_;
@@ -76,6 +83,7 @@ class ClQueue final : public Queue {
   QueueHandle profiling_;  // Made on first use, because profiling slows every command.
   uint64_t first_timed_ = 0;
   std::vector<Timed> timed_;  // By value, from that one.
+  size_t bounded_ = 0;        // How many of those have bounded the origin.
 };
 
 }  // namespace flashmem::cl
